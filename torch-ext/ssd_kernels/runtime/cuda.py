@@ -1,0 +1,130 @@
+"""The CUDA driver API, through ctypes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from .route import CodeObject
+
+_INVALID_VALUE = 1
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+_LOCAL_SIZE_BYTES, _NUM_REGS, _MAX_DYNAMIC_SHARED = 3, 4, 8
+_Extra = c_void_p * 5
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("libcuda.so.1")
+    library.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, POINTER(c_void_p)]
+    _check(library, "cuInit", library.cuInit(0))
+    return library
+
+
+def _check(library: ctypes.CDLL, call: str, status: int) -> None:
+    if status:
+        text = c_char_p()
+        library.cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"{call} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    library = _library()
+    _check(library, name, getattr(library, name)(*arguments))
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    """The context that torch uses on this device."""
+    device, context = c_int(), c_void_p()
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def _entered(context: c_void_p) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+class CudaFunction:
+    """A code object loaded on one device. It stays loaded, because captured graphs may refer to it."""
+
+    def __init__(self, code: CodeObject, index: int) -> None:
+        self._library = _library()
+        self._context = _primary_context(index)
+        self._threads, self._shared = code.threads, code.shared
+        self._size = c_size_t(code.layout[-1].offset + code.layout[-1].size)
+        self._handle, module = c_void_p(), c_void_p()
+        with _entered(self._context):
+            _call("cuModuleLoadData", byref(module), code.image)
+            _call("cuModuleGetFunction", byref(self._handle), module, code.entry.encode())
+            _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED, code.shared)
+
+    def launch(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> None:
+        library, current = self._library, c_void_p()
+        library.cuCtxGetCurrent(byref(current))
+        if current.value != self._context.value:  # another device's, or none in a new thread
+            with _entered(self._context):
+                return self.launch(grid, stream, parameters)
+        buffer = ctypes.create_string_buffer(parameters)
+        extra = _Extra(_BUFFER_POINTER, ctypes.addressof(buffer), _BUFFER_SIZE, ctypes.addressof(self._size), _END)
+        status = library.cuLaunchKernel(self._handle, *grid, self._threads, 1, 1, self._shared, stream, None, extra)
+        if status:
+            _check(library, "cuLaunchKernel", status)
+
+    def resources(self) -> dict[str, Any]:
+        """What the driver says of the loaded function. `parameters` holds (offset, size) pairs."""
+        registers, local, offset, size = c_int(), c_int(), c_size_t(), c_size_t()
+        parameters: list[tuple[int, int]] | None = None
+        with _entered(self._context):
+            _call("cuFuncGetAttribute", byref(registers), _NUM_REGS, self._handle)
+            _call("cuFuncGetAttribute", byref(local), _LOCAL_SIZE_BYTES, self._handle)
+            if hasattr(self._library, "cuFuncGetParamInfo"):  # since CUDA 12.4
+                parameters = []
+                while True:
+                    index = c_size_t(len(parameters))
+                    status = self._library.cuFuncGetParamInfo(self._handle, index, byref(offset), byref(size))
+                    if status == _INVALID_VALUE:  # past the last one
+                        break
+                    _check(self._library, "cuFuncGetParamInfo", status)
+                    parameters.append((offset.value, size.value))
+        return {"registers": registers.value, "local_bytes": local.value, "parameters": parameters}
+
+
+def encode_tensor_map(
+    index: int, address: int, extents: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+) -> bytes:
+    """A tensor map over 16-bit elements, innermost axis first, with the 128-byte swizzle and zero fill.
+
+    `byte_strides` leaves out the innermost axis, which is contiguous.
+    """
+    uint16, no_interleave, swizzle_128, promote_128, fill_zero = 1, 0, 3, 2, 0
+    rank = len(extents)
+    buffer = ctypes.create_string_buffer(128 + 64)
+    start = -ctypes.addressof(buffer) % 64
+    with _entered(_primary_context(index)):
+        _call(
+            "cuTensorMapEncodeTiled",
+            byref(buffer, start),
+            uint16,
+            rank,
+            c_void_p(address),
+            (c_uint64 * rank)(*extents),
+            (c_uint64 * (rank - 1))(*byte_strides),
+            (c_uint32 * rank)(*box),
+            (c_uint32 * rank)(*[1] * rank),
+            no_interleave,
+            swizzle_128,
+            promote_128,
+            fill_zero,
+        )
+    return buffer.raw[start : start + 128]

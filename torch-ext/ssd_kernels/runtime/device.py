@@ -1,0 +1,39 @@
+"""What the launcher knows about a torch device."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+from . import manifest
+from .targets import Target, cuda_target, portable_stand_in, rocm_target
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    index: int
+    target: Target | None  # None in the interpreter
+    origin: str  # where its code comes from: "prebuilt", "jit" or "interpreted"
+    table_target: str  # whose routes it selects from
+    processors: int
+
+
+def require_gpu(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_cuda and not (INTERPRETING and tensor.is_cpu):
+        raise ValueError(f"{name} is on {tensor.device}, but ssd-kernels needs a CUDA/HIP GPU; move it to one")
+
+
+@functools.cache
+def device_of(device: torch.device) -> Device:
+    if device.type == "cpu" and INTERPRETING:
+        return Device(-1, None, "interpreted", "sm_80", 2)
+    properties = torch.cuda.get_device_properties(device)
+    target = rocm_target(properties.gcnArchName) if torch.version.hip else cuda_target(properties.major, properties.minor)
+    if manifest.has_target(target.name):
+        return Device(device.index, target, "prebuilt", target.name, properties.multi_processor_count)
+    return Device(device.index, target, "jit", portable_stand_in(target), properties.multi_processor_count)

@@ -1,0 +1,28 @@
+"""Runs a Triton route on CPU tensors, under TRITON_INTERPRET=1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .compiler import triton_function
+from .route import Route, TritonSource
+
+
+def interpret(route: Route, grid: tuple[int, int, int], values: Sequence[Any]) -> None:
+    """Each value gets its declared type, as in a compiled launch. Triton would guess it from the value."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    numpy = interpreter.np
+    scalars = {"i32": numpy.int32, "i64": numpy.int64, "fp32": numpy.float32}
+    assert isinstance(route.source, TritonSource)
+    typed = []
+    for argument, value in zip(route.args, values):
+        if argument.multiple_of > 1 and value % argument.multiple_of:
+            raise AssertionError(f"{route.name}: {argument.name} = {value} is no multiple of {argument.multiple_of}")
+        kind = tl.str_to_ty(argument.type, None)
+        data = numpy.array([value], dtype=scalars.get(argument.type, numpy.uint64))
+        typed.append(tl.tensor(interpreter.TensorHandle(data, kind), kind))
+    with numpy.errstate(all="ignore"):  # masked lanes may overflow, as they do on a GPU
+        triton_function(route.source)[grid](*typed, **route.source.constants)

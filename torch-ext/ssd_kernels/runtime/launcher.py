@@ -1,0 +1,88 @@
+"""The one path from a route to a running kernel, and the record of what took it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from . import abi, manifest
+from .compiler import compile_triton
+from .cuda import CudaFunction
+from .device import Device
+from .hip import HipFunction
+from .interpreter import interpret
+from .route import Route
+from .targets import Target
+
+
+class Launch(NamedTuple):
+    route: str
+    target: str  # "interpreter" for an interpreted launch
+    origin: str  # "prebuilt", "jit" or "interpreted"
+    sha256: str | None  # of the bytes handed to the driver
+    grid: tuple[int, int, int]
+
+
+_records: list[list[Launch]] = []
+
+
+@contextlib.contextmanager
+def record_launches() -> Iterator[list[Launch]]:
+    """Collects every launch that any thread makes inside the `with` block, in order."""
+    record: list[Launch] = []
+    _records.append(record)
+    try:
+        yield record
+    finally:
+        _records[:] = [other for other in _records if other is not record]
+
+
+class Kernel:
+    """A route loaded on a device."""
+
+    def __init__(self, route: Route, device: Device) -> None:
+        assert device.target is not None
+        if device.origin == "prebuilt":
+            code = manifest.read_code_object(route.name, device.target.name)
+        else:
+            _warn_of_jit(device.target)
+            code = compile_triton(route, device.target)
+        self.sha256 = hashlib.sha256(code.image).hexdigest()
+        self.layout = code.layout
+        self.pack = abi.packer(code.layout, len(route.args)).pack
+        self.function = (CudaFunction if device.target.backend == "cuda" else HipFunction)(code, device.index)
+
+
+load = functools.cache(Kernel)
+
+
+@functools.cache
+def _warn_of_jit(target: Target) -> None:
+    warnings.warn(
+        f"ssd-kernels has no prebuilt code for {target.name} here, so it compiles its Triton routes on first use. "
+        "They are not qualified. Load a bundle built for this GPU to avoid that.",
+        stacklevel=2,
+    )
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def launch(route: Route, device: Device, grid: tuple[int, int, int], *values: Any) -> None:
+    """Run `route` on torch's current stream. `values` follow `route.args`, with addresses for pointers."""
+    if device.target is None:
+        interpret(route, grid, values)
+        target, sha256 = "interpreter", None
+    else:
+        kernel = load(route, device)
+        kernel.function.launch(grid, torch._C._cuda_getCurrentRawStream(device.index), kernel.pack(*values))
+        target, sha256 = device.target.name, kernel.sha256
+    for record in _records:
+        record.append(Launch(route.name, target, device.origin, sha256, grid))

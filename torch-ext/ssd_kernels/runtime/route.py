@@ -1,0 +1,85 @@
+"""A route: one compiled kernel, declared once for the build, for dispatch and for the harness."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .abi import Arg, Field
+
+DTYPES = ("bf16", "fp16", "fp32")
+
+
+@dataclass(frozen=True)
+class TritonSource:
+    """`module` is relative to the package. `constants` are the kernel's trailing constexpr parameters."""
+
+    module: str
+    function: str
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    warps: int = 4
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class CudaSource:
+    """`file` is relative to csrc/. `shared` is the dynamic shared memory of a launch, in bytes."""
+
+    file: str
+    function: str
+    defines: Mapping[str, Any]
+    threads: int
+    shared: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """
+    slots:    the launches it can serve, each "<operation>.<step>".
+    admits:   which requests it takes. "dtype": "bf16" asks for that value and "max_dstate": 128 for a
+              dstate of at most 128. The first route of the table that admits a request is selected.
+    targets:  where it can be selected.
+    twin_on:  where it is built only to be qualified in place of its own targets, and never selected.
+    tile:     the extents that one program covers, so that the harness can probe their edges.
+    matrix_units:  it uses them on every target that has them. The audit holds it to that.
+    max_registers, max_local_bytes:  caps for one thread, on `targets`. Twins are only recorded.
+    """
+
+    name: str
+    slots: tuple[str, ...]
+    admits: Mapping[str, Any]
+    source: TritonSource | CudaSource
+    args: tuple[Arg, ...]
+    targets: tuple[str, ...]
+    twin_on: tuple[str, ...] = ()
+    tile: Mapping[str, int] = field(default_factory=dict)
+    matrix_units: bool = False
+    max_registers: int = 256
+    max_local_bytes: int = 0
+
+    def declines(self, request: Mapping[str, Any]) -> str | None:
+        """Why this route cannot take the request, or None if it can."""
+        for key, wanted in self.admits.items():
+            if key.startswith("max_"):
+                if request[key[4:]] > wanted:
+                    return f"{key[4:]} is {request[key[4:]]}, above its {wanted}"
+            elif request[key] != wanted:
+                return f"{key} is {request[key]}, not its {wanted}"
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """The route as the manifest records it."""
+        language = "triton" if isinstance(self.source, TritonSource) else "cuda"
+        return {**asdict(self), "language": language}
+
+
+@dataclass(frozen=True)
+class CodeObject:
+    """A route compiled for one target, with all that a launch needs to know."""
+
+    image: bytes
+    entry: str
+    threads: int
+    shared: int
+    layout: tuple[Field, ...]
