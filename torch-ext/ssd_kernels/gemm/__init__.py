@@ -1,0 +1,1 @@
+"""Matrix products. The build imports `routes` and the kernels without torch."""

@@ -1,0 +1,1 @@
+"""The Mamba-2 scan. The build imports `routes` and the kernels without torch."""

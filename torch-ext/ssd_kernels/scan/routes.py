@@ -1,0 +1,3 @@
+from ..runtime.route import Route
+
+ROUTES: tuple[Route, ...] = ()
