@@ -1,0 +1,181 @@
+// out = alpha·op(a, b) + beta·out + bias in exact float32:
+//
+//     total = +0;  total = fma(a[i, t], b[t, j], total)  for t = 0, 1, ..., k - 1
+//
+// A_ALONG_K and B_ALONG_K say whether an operand's rows in memory run along k. Every row is aligned and made of
+// whole 16-byte vectors. Terms past k, in that padding or filled in here, are -0 in a and +0 in b: their
+// product is -0, the one addend that changes no sum.
+//
+// A block of 2×2 warps owns a 128×128 tile and a thread 16×8 of it, so six reads of shared memory feed 128 FMAs.
+// Slabs of 8 terms pass from global memory through registers into two alternating shared buffers.
+
+constexpr int THREADS = 128;
+constexpr int TILE = 128;
+constexpr int SLAB = 8;
+constexpr int BAND = 8;          // blocks that run together walk down this many row tiles, to share operands in L2
+constexpr int PITCH = TILE + 4;  // puts terms t and t + 4 sixteen banks apart, for the transposing stores
+
+// A thread owns 4×4 patches, interleaved with those of the 4×8 lanes of its warp.
+constexpr int PATCH_ROWS = 4, ROW_STEP = 16;
+constexpr int PATCH_COLUMNS = 2, COLUMN_STEP = 32;
+
+struct alignas(16) Vector {
+  float at[4];
+};
+
+using Slab = float[SLAB][PITCH];
+
+__device__ __forceinline__ int at_most(long long value, int limit) { return value < limit ? int(value) : limit; }
+
+// One thread's share in moving an operand's slabs to shared memory. A "line" is a row of op(a) or a column of
+// op(b). Lines past the edge repeat valid ones, whose sums are never stored, so only k needs a test in the loop.
+template <bool ALONG_K>
+struct Mover {
+  static constexpr int VECTORS = TILE * SLAB / 4 / THREADS;
+  const float* source[VECTORS];
+  Vector held[VECTORS];
+  long long step;
+
+  __device__ __forceinline__ static int term(int v) {
+    return ALONG_K ? threadIdx.x % 2 * 4 : threadIdx.x / 32 + v * 4;
+  }
+  __device__ __forceinline__ static int line(int v) {
+    return ALONG_K ? threadIdx.x / 2 + v * 64 : threadIdx.x % 32 * 4;
+  }
+
+  __device__ __forceinline__ Mover(const float* matrix, long long stride, long long first, int lines) {
+    step = ALONG_K ? SLAB : SLAB * stride;
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      const long long valid = first + (line(v) < lines ? line(v) : 0);
+      source[v] = matrix + (ALONG_K ? valid * stride + term(v) : term(v) * stride + valid);
+    }
+  }
+
+  __device__ __forceinline__ void fetch(int terms_left, float fill) {
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      held[v] = Vector{{fill, fill, fill, fill}};
+      if (term(v) < terms_left) held[v] = *reinterpret_cast<const Vector*>(source[v]);
+      source[v] += step;
+    }
+  }
+
+  __device__ __forceinline__ void publish(Slab& slab) const {
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      if (ALONG_K) {
+#pragma unroll
+        for (int t = 0; t < 4; ++t) slab[term(v) + t][line(v)] = held[v].at[t];
+      } else {
+        *reinterpret_cast<Vector*>(&slab[term(v)][line(v)]) = held[v];
+      }
+    }
+  }
+};
+
+// The factors of one term of a thread's sums.
+struct Factors {
+  Vector a[PATCH_ROWS], b[PATCH_COLUMNS];
+
+  __device__ __forceinline__ void read(const float* a_term, const float* b_term) {
+#pragma unroll
+    for (int p = 0; p < PATCH_ROWS; ++p) a[p] = *reinterpret_cast<const Vector*>(a_term + p * ROW_STEP);
+#pragma unroll
+    for (int p = 0; p < PATCH_COLUMNS; ++p) b[p] = *reinterpret_cast<const Vector*>(b_term + p * COLUMN_STEP);
+  }
+};
+
+struct Sums {
+  float at[PATCH_ROWS * 4][PATCH_COLUMNS * 4];
+
+  __device__ __forceinline__ void add(const Factors& factors) {
+#pragma unroll
+    for (int i = 0; i < PATCH_ROWS * 4; ++i) {
+#pragma unroll
+      for (int step = 0; step < PATCH_COLUMNS * 4; ++step) {
+        // Back and forth, so that each FMA finds one factor in the operand reuse cache.
+        const int j = i % 2 ? PATCH_COLUMNS * 4 - 1 - step : step;
+        at[i][j] = __fmaf_rn(factors.a[i / 4].at[i % 4], factors.b[j / 4].at[j % 4], at[i][j]);
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    gemm_exact(const float* __restrict__ a, const float* __restrict__ b, const float* __restrict__ bias,
+               float* __restrict__ out, long long a_stride, long long b_stride, long long out_stride, long long m,
+               long long n, int k, int has_bias, float alpha, float beta) {
+  __shared__ __align__(16) Slab a_slabs[2];
+  __shared__ __align__(16) Slab b_slabs[2];
+
+  const int row_tiles = int((m + TILE - 1) / TILE), column_tiles = int((n + TILE - 1) / TILE);
+  const int index = blockIdx.y * gridDim.x + blockIdx.x;
+  if (index >= row_tiles * column_tiles) return;
+  const int band_start = index / column_tiles / BAND * BAND;
+  const int height = at_most(row_tiles - band_start, BAND), within = index - band_start * column_tiles;
+  const long long row = (long long)(band_start + within % height) * TILE;
+  const long long column = (long long)(within / height) * TILE;
+  const int rows = at_most(m - row, TILE), columns = at_most(n - column, TILE);
+
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int own_row = warp / 2 * 64 + lane / 8 * 4, own_column = warp % 2 * 64 + lane % 8 * 4;
+
+  Mover<A_ALONG_K> a_mover(a, a_stride, row, rows);
+  Mover<B_ALONG_K> b_mover(b, b_stride, column, columns);
+  a_mover.fetch(k, -0.0f);
+  b_mover.fetch(k, 0.0f);
+  a_mover.publish(a_slabs[0]);
+  b_mover.publish(b_slabs[0]);
+  __syncthreads();
+
+  Sums sums = {};
+  Factors factors[2];
+  factors[0].read(&a_slabs[0][0][own_row], &b_slabs[0][0][own_column]);
+  int buffer = 0;
+#pragma unroll 1
+  for (int left = k; left > 0; left -= SLAB) {
+    a_mover.fetch(left - SLAB, -0.0f);
+    b_mover.fetch(left - SLAB, 0.0f);
+#pragma unroll
+    for (int t = 0; t < SLAB; ++t) {
+      if (t == SLAB - 1) {
+        // Every thread read the last of the other buffer before the previous barrier, so one barrier is enough.
+        buffer ^= 1;
+        a_mover.publish(a_slabs[buffer]);
+        b_mover.publish(b_slabs[buffer]);
+        __syncthreads();
+      }
+      const int next = (t + 1) % SLAB;
+      factors[next % 2].read(&a_slabs[buffer][next][own_row], &b_slabs[buffer][next][own_column]);
+      sums.add(factors[t % 2]);
+    }
+  }
+
+#pragma unroll
+  for (int p = 0; p < PATCH_COLUMNS; ++p) {
+    const int j = own_column + p * COLUMN_STEP;
+    if (j >= columns) continue;
+    // An absent bias is -0, because adding +0 would turn -0 into +0.
+    Vector offset;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) offset.at[e] = has_bias && j + e < columns ? bias[column + j + e] : -0.0f;
+#pragma unroll
+    for (int r = 0; r < PATCH_ROWS * 4; ++r) {
+      const int i = own_row + r / 4 * ROW_STEP + r % 4;
+      if (i >= rows) continue;
+      Vector* place = reinterpret_cast<Vector*>(out + (row + i) * out_stride + column + j);
+      Vector value;
+#pragma unroll
+      for (int e = 0; e < 4; ++e) value.at[e] = alpha * sums.at[r][p * 4 + e];
+      if (beta != 0.0f) {
+        const Vector before = *place;
+#pragma unroll
+        for (int e = 0; e < 4; ++e) value.at[e] = __fmaf_rn(beta, before.at[e], value.at[e]);
+      }
+#pragma unroll
+      for (int e = 0; e < 4; ++e) value.at[e] += offset.at[e];
+      *place = value;
+    }
+  }
+}

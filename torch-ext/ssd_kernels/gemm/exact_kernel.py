@@ -1,0 +1,48 @@
+"""out = alpha·aᵀ·b + beta·out + bias in exact float32, for a (k, m) and b (k, n), on any GPU.
+
+    total = +0;  total = fma(a[t, i], b[t, j], total)  for t = 0, 1, ..., k - 1
+
+The sum is spelled out as outer products. `tl.dot` would leave its order to the compiler, which picks MFMA
+instructions on CDNA, and would add padded terms, which turn -0 into +0.
+"""
+
+import triton
+import triton.language as tl
+
+from .tile_kernel import finish, fma, locate, whole_vectors
+
+
+@triton.jit
+def gemm_exact(
+    a: tl.tensor,
+    b: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    out_stride: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    has_bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    VECTOR: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    row, column, rows, columns = locate(m, n, TILE_M, TILE_N)
+    if rows == 0:
+        return
+    i, j = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
+    a_inside, b_inside = i < rows, j < whole_vectors(columns, VECTOR)
+    a_term, b_term = a + row, b + column
+
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for _ in tl.range(k, loop_unroll_factor=TILE_K):
+        total = fma(tl.load(a_term + i, a_inside, 0.0), tl.load(b_term + j, b_inside, 0.0), total)
+        a_term += a_stride
+        b_term += b_stride
+    corner = out + row * out_stride + column
+    finish(total, corner, out_stride, bias + column, has_bias, alpha, beta, rows, columns, VECTOR)
