@@ -1,0 +1,94 @@
+"""A bundle on disk: its variants, their manifests, and loading one the way a user does."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import Refusal
+
+BACKENDS = ("cuda", "rocm")
+MANIFEST_FORMAT = 1
+INTERPRETER = "interpreter"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    path: Path
+    backend: str
+    manifest: Json
+
+    @property
+    def targets(self) -> dict[str, Json]:
+        return dict(self.manifest["targets"])
+
+    @property
+    def routes(self) -> dict[str, Json]:
+        return dict(self.manifest["routes"])
+
+    def routes_on(self, target: str) -> list[Json]:
+        """The routes that can run on `target`, in table order. The interpreter runs every Triton route."""
+        if target == INTERPRETER:
+            return [route for route in self.routes.values() if route["language"] == "triton"]
+        return [route for route in self.routes.values() if target in route["objects"]]
+
+
+def bundle_root(path: Path) -> Path:
+    """The real folder that holds the variants. `path` may name that folder or one variant in it."""
+    if not path.exists():
+        raise Refusal(f"{path} does not exist; run `nix build`, or `ssd-qualify import` on a host with no Nix")
+    root = path.resolve()
+    return root.parent if root.name in [f"torch-{backend}" for backend in BACKENDS] else root
+
+
+def read_variants(path: Path) -> dict[str, Variant]:
+    """The bundle's variants by backend. None of its code runs."""
+    root, variants = bundle_root(path), {}
+    for backend in BACKENDS:
+        file = root / f"torch-{backend}" / "manifest.json"
+        if not file.is_file():
+            continue
+        try:
+            manifest = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise Refusal(f"{file} is not JSON: {error}") from error
+        if not isinstance(manifest, dict) or manifest.get("format") != MANIFEST_FORMAT:
+            raise Refusal(f"{file} is not a manifest of format {MANIFEST_FORMAT}, which this harness reads")
+        if manifest["backend"] != backend:
+            raise Refusal(f"{file} is for {manifest['backend']}, but lies in torch-{backend}")
+        variants[backend] = Variant(file.parent, backend, manifest)
+    if not variants:
+        raise Refusal(f"{path} is not a built bundle: it has no torch-cuda/manifest.json or torch-rocm/manifest.json")
+    return variants
+
+
+def all_routes(variants: dict[str, Variant]) -> dict[str, Json]:
+    """Every route once, with the code objects of all variants."""
+    routes: dict[str, Json] = {}
+    for variant in variants.values():
+        for name, route in variant.routes.items():
+            objects = routes[name]["objects"] if name in routes else {}
+            routes[name] = {**route, "objects": {**objects, **route["objects"]}}
+    return routes
+
+
+def torch_backend() -> str:
+    import torch
+
+    return "rocm" if torch.version.hip else "cuda"
+
+
+def load(variant: Path) -> ModuleType:
+    """Load a variant through `kernels`, from its hashed sources alone."""
+    import kernels
+
+    # Under a cache prefix, Python would run bytecode from outside the store, which no hash covers.
+    sys.pycache_prefix = None
+    module: ModuleType = kernels.get_local_kernel(variant)
+    return module

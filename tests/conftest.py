@@ -1,0 +1,117 @@
+"""Fixtures for testing the built bundle. Nothing here changes the environment that other tests see.
+
+A test marked `on_device` takes `k` (the loaded bundle) and `device`. It runs here on the GPU if there is one,
+and otherwise in a subprocess under Triton's interpreter, where its other arguments arrive by pickle.
+"""
+
+import importlib.util
+import multiprocessing
+import os
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "harness"))
+
+from ssd_qualify import bundle  # noqa: E402
+from ssd_qualify.errors import Refusal  # noqa: E402
+
+BUNDLE = Path(os.environ.get("SSD_KERNELS_BUNDLE") or ROOT / "result")
+INTERPRETER_POOL = pytest.StashKey[ProcessPoolExecutor]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_device: runs on the GPU, or without one in an interpreter subprocess")
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "interpreter: starts Triton's interpreter, which needs numpy")
+
+
+def pytest_unconfigure(config):
+    if INTERPRETER_POOL in config.stash:
+        config.stash[INTERPRETER_POOL].shutdown(cancel_futures=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if (item.get_closest_marker("interpreter") or _is_interpreted(item)) and not importlib.util.find_spec("numpy"):
+        pytest.skip("Triton's interpreter needs numpy: pip install numpy")
+
+
+@pytest.fixture(scope="session")
+def bundle_path():
+    """The real path of the bundle under test: `result`, or SSD_KERNELS_BUNDLE."""
+    try:
+        bundle.read_variants(BUNDLE)
+    except Refusal as refusal:
+        pytest.fail(str(refusal), pytrace=False)
+    return bundle.bundle_root(BUNDLE)
+
+
+@pytest.fixture(scope="session")
+def variants(bundle_path):
+    """The bundle's variants by backend, each with its `path` and `manifest`."""
+    return bundle.read_variants(bundle_path)
+
+
+@pytest.fixture(scope="session")
+def k(bundle_path):
+    """The variant for this torch, loaded through `kernels`."""
+    return _load()
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not _is_interpreted(pyfuncitem):
+        return None
+    stash = pyfuncitem.config.stash
+    if INTERPRETER_POOL not in stash:
+        stash[INTERPRETER_POOL] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_interpreter)
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    if "k" in arguments:
+        arguments["k"] = None  # a module cannot be pickled; the subprocess loads its own
+    try:
+        verdict, text = stash[INTERPRETER_POOL].submit(_call, pyfuncitem.obj, arguments).result()
+    except BrokenProcessPool:
+        del stash[INTERPRETER_POOL]
+        verdict, text = "fail", "the interpreter's process died, most likely of an access out of bounds"
+    if verdict == "skip":
+        pytest.skip(text)
+    if verdict == "fail":
+        pytest.fail(text, pytrace=False)
+    return True
+
+
+def _is_interpreted(item):
+    return item.get_closest_marker("on_device") is not None and not torch.cuda.is_available()
+
+
+def _load():
+    variants = bundle.read_variants(BUNDLE)
+    return bundle.load((variants.get(bundle.torch_backend()) or next(iter(variants.values()))).path)
+
+
+def _start_interpreter():
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)
+
+
+def _call(test, arguments):
+    try:
+        test(**({**arguments, "k": _load()} if "k" in arguments else arguments))
+    except pytest.skip.Exception as skipped:
+        return "skip", str(skipped)
+    except (Exception, pytest.fail.Exception):
+        return "fail", traceback.format_exc()
+    return "pass", ""
