@@ -1,0 +1,159 @@
+"""Builds a bundle quickly outside Nix, with this environment's Triton and a cache. It has no provenance."""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import json
+import multiprocessing
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+import zipfile
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from assemble import assemble
+from compile_routes import Compiler
+from sources import is_built_for, load
+from toolchain import download_wheel, pip, read_lock
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssd-kernels"
+WHEELS = read_lock()["wheels"]
+CUDA_WHEELS = [wheel for wheel in WHEELS if wheel["name"].startswith("nvidia-")]
+# Triton 3.9 dropped RDNA2, so the lock names an older release for it.
+OTHER_TRITON = {target: wheel["version"] for wheel in WHEELS for target in wheel.get("only_for", ())}
+
+
+def cuda_tools() -> Path:
+    """The locked ptxas and NVRTC, fetched once."""
+    folder = CACHE / "-".join(["cuda", *(wheel["sha256"][:8] for wheel in CUDA_WHEELS)])
+    if not folder.exists():
+        print(f"Fetching ptxas and NVRTC into {folder}")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as staging:
+            for wheel in CUDA_WHEELS:
+                with zipfile.ZipFile(download_wheel(wheel, Path(staging))) as archive:
+                    archive.extractall(staging)
+            unpacked = Path(staging, "nvidia", "cu13")
+            (unpacked / "bin" / "ptxas").chmod(0o755)
+            unpacked.rename(folder)
+    return folder
+
+
+def triton_release(version: str) -> Path:
+    """A folder to import this release from, fetched once."""
+    folder = CACHE / f"triton-{version}-{sys.implementation.cache_tag}"
+    if not folder.exists():
+        print(f"Fetching Triton {version} into {folder}")
+        with tempfile.TemporaryDirectory(dir=CACHE) as staging:
+            pip("install", "--no-deps", f"--target={staging}/triton", f"triton=={version}")
+            Path(staging, "triton").rename(folder)
+    return folder
+
+
+def resources(path: Path) -> str:
+    """Registers and spills at a glance. `ssd-qualify audit` is the judge of them."""
+    if path.suffix == ".hsaco":
+        image = path.read_bytes()
+        registers, spills = (_packed_integer(image, key) for key in (b".vgpr_count", b".vgpr_spill_count"))
+        return f"{registers:4} registers {spills:5} spilled"
+    from triton import knobs
+
+    command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(path)]
+    usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return f"{usage['REG']:>4} registers {int(usage['STACK']) + int(usage['LOCAL']):5} bytes of local memory"
+
+
+def _packed_integer(image: bytes, key: bytes) -> int:
+    """The MessagePack integer that follows `key` in an hsaco's metadata."""
+    at = image.index(key) + len(key)
+    width = {0xCC: 1, 0xCD: 2, 0xCE: 4}.get(image[at])
+    return image[at] if width is None else int.from_bytes(image[at + 1 : at + 1 + width], "big")
+
+
+def parse(config: dict[str, Any]) -> argparse.Namespace:
+    known = list(load(ROOT, "runtime.targets").TARGETS)
+    noarch = config["torch-noarch"]
+    default = [f"sm_{name.replace('.', '')}" for name in noarch["cuda_capabilities"]] + noarch["rocm_archs"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="a folder; the variants in it are replaced")
+    parser.add_argument("--targets", nargs="+", choices=[*known, "all"], default=default)
+    parser.add_argument("--routes", nargs="+", default=["*"], metavar="GLOB", help="others are left out and cannot run")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    given = parser.parse_args()
+    if given.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if given.out.resolve().is_relative_to("/nix/store"):
+        parser.error(f"{given.out} is in the Nix store; choose another folder")
+    given.targets = [name for name in known if name in given.targets or "all" in given.targets]
+    return given
+
+
+def select(globs: list[str]) -> list[Any]:
+    table = load(ROOT, "table").ROUTES
+    return [route for name, route in table.items() if any(fnmatch.fnmatch(name, glob) for glob in globs)]
+
+
+def compile_with(triton: str | None, compiler: Compiler, given: argparse.Namespace) -> list[str]:
+    """Compiles the targets of one Triton release (None: this environment's), and returns the failures."""
+    if triton is not None:
+        sys.path.insert(0, str(triton_release(triton)))
+    known = load(ROOT, "runtime.targets").TARGETS
+    targets = [known[name] for name in given.targets if OTHER_TRITON.get(name) == triton]
+    routes = select(given.routes)
+    jobs = [(route, target) for target in targets for route in routes if is_built_for(route, target.name)]
+    failed = []
+    for route, target, seconds, succeeded in compiler.compile_all(jobs, given.jobs):
+        outcome = "FAILED"
+        if succeeded:
+            path = compiler.path(route, target)
+            shared = json.loads(path.with_suffix(".json").read_text())["shared"]
+            outcome = f"{shared:7} bytes shared {resources(path)}"
+        else:
+            failed.append(f"{route.name} for {target.name}")
+        print(f"{target.name:8}{route.name:44}{seconds:6.1f} s {outcome}", flush=True)
+    return failed
+
+
+def main() -> None:
+    config = tomllib.loads((ROOT / "build.toml").read_text())
+    given = parse(config)
+    targets = [load(ROOT, "runtime.targets").TARGETS[name] for name in given.targets]
+    routes = select(given.routes)
+    count = sum(is_built_for(route, name) for name in given.targets for route in routes)
+    if not count:
+        sys.exit(f"no route for {', '.join(given.targets)} matches {' '.join(given.routes)}")
+    versions = {"python": platform.python_version(), "triton": metadata.version("triton")}
+    versions.update({f"triton for {name}": version for name, version in OTHER_TRITON.items()})
+    versions.update({wheel["name"]: wheel["version"] for wheel in CUDA_WHEELS})
+
+    with tempfile.TemporaryDirectory() as scratch:
+        compiler = Compiler(ROOT, cuda_tools(), Path(scratch, "compiled"), CACHE / "nvrtc")
+        failed = []
+        for triton in dict.fromkeys(OTHER_TRITON.get(name) for name in given.targets):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                failed += fresh.submit(compile_with, triton, compiler, given).result()
+        if failed:
+            sys.exit(f"{given.out} is unchanged. Could not compile: {', '.join(failed)}")
+        staged = Path(scratch, "bundle")
+        assemble(ROOT, staged, [compiler.out], routes, targets, config["general"], versions)
+        given.out.mkdir(parents=True, exist_ok=True)
+        for backend in config["general"]["backends"]:
+            if (given.out / f"torch-{backend}" / "manifest.json").exists():
+                shutil.rmtree(given.out / f"torch-{backend}")
+        for variant in staged.iterdir():
+            shutil.move(variant, given.out)
+    print(f"{count} code objects in {given.out}")
+
+
+if __name__ == "__main__":
+    main()
