@@ -127,6 +127,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   b_mover.fetch(k, 0.0f);
   a_mover.publish(a_slabs[0]);
   b_mover.publish(b_slabs[0]);
+  a_mover.fetch(k - SLAB, -0.0f);
+  b_mover.fetch(k - SLAB, 0.0f);
   __syncthreads();
 
   Sums sums = {};
@@ -135,8 +137,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   int buffer = 0;
 #pragma unroll 1
   for (int left = k; left > 0; left -= SLAB) {
-    a_mover.fetch(left - SLAB, -0.0f);
-    b_mover.fetch(left - SLAB, 0.0f);
 #pragma unroll
     for (int t = 0; t < SLAB; ++t) {
       if (t == SLAB - 1) {
@@ -145,6 +145,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         a_mover.publish(a_slabs[buffer]);
         b_mover.publish(b_slabs[buffer]);
         __syncthreads();
+        // Fetched for the next pass. Within one pass, ptxas would move the loads down to the stores that wait on them.
+        a_mover.fetch(left - 2 * SLAB, -0.0f);
+        b_mover.fetch(left - 2 * SLAB, 0.0f);
       }
       const int next = (t + 1) % SLAB;
       factors[next % 2].read(&a_slabs[buffer][next][own_row], &b_slabs[buffer][next][own_column]);

@@ -35,13 +35,14 @@ def gemm_exact(
     row, column, rows, columns = locate(m, n, TILE_M, TILE_N)
     if rows == 0:
         return
-    i, j = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
-    a_inside, b_inside = i < rows, j < whole_vectors(columns, VECTOR)
+    # Rows and columns past the edge repeat valid ones, whose sums are never stored, so the loop needs no masks.
+    i = tl.arange(0, TILE_M)[:, None] % rows
+    j = tl.broadcast_to(tl.arange(0, TILE_N)[None, :] % whole_vectors(columns, VECTOR), (TILE_M, TILE_N))
     a_term, b_term = a + row, b + column
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for _ in tl.range(k, loop_unroll_factor=TILE_K):
-        total = fma(tl.load(a_term + i, a_inside, 0.0), tl.load(b_term + j, b_inside, 0.0), total)
+        total = fma(tl.load(a_term + i), tl.load(b_term + j), total)
         a_term += a_stride
         b_term += b_stride
     corner = out + row * out_stride + column
