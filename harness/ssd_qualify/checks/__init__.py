@@ -1,0 +1,18 @@
+"""What is asked of each route on a device: `plan` lists the cases and `run_case` runs one."""
+
+from .cases import K_CASES, OPS, PRECISIONS, SUITES, TAIL_CASES, Case, Options, Outcome
+from .suite import CHECKS, plan, run_case
+
+__all__ = [
+    "CHECKS",
+    "K_CASES",
+    "OPS",
+    "PRECISIONS",
+    "SUITES",
+    "TAIL_CASES",
+    "Case",
+    "Options",
+    "Outcome",
+    "plan",
+    "run_case",
+]

@@ -1,0 +1,115 @@
+"""What goes into a plan and what comes out of a case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+OPS = ("scan", "scan_backward", "gemm")
+PRECISIONS = ("bf16", "fp16", "fp32", "tf32")
+SUITES = ("quick", "full", "sanitizer", "interpreter")
+K_CASES = (0, 1, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 97, 129, 257)
+TAIL_CASES = (1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129)
+
+Params = dict[str, Any]
+Route = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves a choice to the suite."""
+
+    suite: str = "full"
+    ops: tuple[str, ...] | None = None
+    precisions: tuple[str, ...] | None = None
+    k_cases: tuple[int, ...] | None = None
+    tail_cases: tuple[int, ...] | None = None
+    repeat: int | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """An `exclusive` case needs many gigabytes or is timed, so nothing else may use the device meanwhile."""
+
+    id: str
+    route: str
+    check: str
+    params: Params = field(hash=False)
+    exclusive: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`error` is the worst ‖error‖/‖reference‖, and `bound_ratio` the largest share of a bound that was used."""
+
+    status: str
+    message: str = ""
+    coordinate: tuple[int, ...] | None = None
+    error: float | None = None
+    bound_ratio: float | None = None
+    digest: str | None = None
+    launches: tuple[dict[str, Any], ...] = ()
+    microseconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One route, in one of its operations and precisions, as a check sees it when it plans.
+
+    `first` marks the first route of each kind. The interpreter has time for most checks on that one alone.
+    """
+
+    route: Route
+    operation: str
+    precision: str
+    table: Sequence[Route]
+    target: str
+    options: Options
+    first: bool
+
+    @property
+    def suite(self) -> str:
+        return self.options.suite
+
+    @property
+    def slots(self) -> set[str]:
+        return {slot for slot in self.route["slots"] if slot.partition(".")[0] == self.operation}
+
+    @property
+    def repeat(self) -> int:
+        return self.options.repeat or {"full": 100, "quick": 10}.get(self.suite, 1)
+
+    def fit(self, key: str, wanted: int) -> int:
+        """The size nearest to `wanted` that the route admits."""
+        admits = self.route["admits"]
+        return int(admits.get(key, min(wanted, admits.get(f"max_{key}", wanted))))
+
+    def selectable(self, request: Mapping[str, Any]) -> list[str]:
+        """The routes that compete for this route's slots and admit `request`, in order of preference."""
+        return [
+            other["name"]
+            for other in self.table
+            if self.target in other["targets"] and self.slots & set(other["slots"]) and _admits(other, request)
+        ]
+
+
+def _admits(route: Route, request: Mapping[str, Any]) -> bool:
+    return all(
+        request.get(key[4:], wanted) <= wanted if key.startswith("max_") else request.get(key, wanted) == wanted
+        for key, wanted in route["admits"].items()
+    )
+
+
+Planner = Callable[[Scope], Iterable[tuple[str, Params]]]
+
+
+@dataclass(frozen=True)
+class Check:
+    """`cases` gives a label and parameters for each case. `run` takes a Trial and those parameters."""
+
+    name: str
+    description: str
+    cases: Planner
+    run: Callable[..., None]
+    exclusive: bool = False

@@ -1,0 +1,39 @@
+"""Floating-point formats, and tensors seen as bits."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
+
+# The largest relative error of one rounding to nearest.
+ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24}
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SLICE = 1 << 22
+_ODD = 0x2545F4914F6CDD1D
+
+
+def smallest_subnormal(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Σ weight(position) · bits modulo 2^64, for each slice of the tensor.
+
+    Integer addition is exact in any order. The weights are odd, so a change to one element always shows.
+    """
+    weights = _weights(tensor.device)
+    return torch.stack([(piece * weights[: len(piece)]).sum() for piece in bits(tensor).reshape(-1).split(_SLICE)])
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    mixed = torch.arange(1, _SLICE + 1, device=device) * _ODD
+    return ((mixed ^ (mixed >> 29)) * _ODD) | 1

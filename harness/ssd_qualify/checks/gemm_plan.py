@@ -1,0 +1,179 @@
+"""Which GEMM cases each suite runs, from a route's `admits` and `tile` alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import gemm_checks as run
+from .cases import K_CASES, TAIL_CASES, Check, Params, Scope
+
+Cases = Iterator[tuple[str, Params]]
+
+_ON_DEVICE = ("quick", "full")
+
+
+def _tile(scope: Scope) -> tuple[int, int, int]:
+    tile = scope.route["tile"]
+    return tile.get("m", 64), tile.get("n", 64), tile.get("k", 32)
+
+
+def _shape(scope: Scope, m: int, n: int, k: int) -> list[int]:
+    return [scope.fit("m", m), scope.fit("n", n), scope.fit("k", k)]
+
+
+def _ragged(scope: Scope) -> list[int]:
+    """Just over one tile each way."""
+    m, n, k = _tile(scope)
+    return _shape(scope, m + 1, n + 7, k + 9)
+
+
+def _even(scope: Scope) -> list[int]:
+    """Tails that leave every row aligned, which is what a route's fastest path wants."""
+    m, n, k = _tile(scope)
+    return _shape(scope, m + 8, n + 8, 5 * k + 8)
+
+
+def _boundaries(scope: Scope, op: str) -> Cases:
+    options, (tile_m, tile_n, tile_k) = scope.options, _tile(scope)
+    small = scope.suite not in _ON_DEVICE
+    depths = options.k_cases or ((2 * tile_k + 1,) if small else K_CASES)
+    if scope.suite == "sanitizer" and not options.k_cases:
+        depths = (0, 7, 6 * tile_k + 8)
+    tails = options.tail_cases or ((7, 1) if small else TAIL_CASES)
+    for turn, k in enumerate(dict.fromkeys(depths)):
+        # A Latin square: each K meets every row tail and every column tail, and each pair of tails meets some K.
+        pairs = [(tail, tails[(index + turn) % len(tails)]) for index, tail in enumerate(tails)]
+        if scope.suite == "quick" and not options.tail_cases:
+            pairs = pairs[turn % 4 :: 4]
+        beyond = [(tile_m + m, tile_n + n) for m, n in pairs]
+        pairs = beyond + pairs if scope.suite == "full" else beyond[::2] + pairs[1::2]
+        rows, columns = [scope.fit("m", m) for m, _ in pairs], [scope.fit("n", n) for _, n in pairs]
+        yield f"k{k}", {"k": scope.fit("k", k), "rows": rows, "columns": columns}
+
+
+def _epilogue(scope: Scope, op: str) -> Cases:
+    yield "", {"shape": _ragged(scope)}
+
+
+def _empty_k(scope: Scope, op: str) -> Cases:
+    # The interpreter's FMA rounds twice, which a power of two hides.
+    yield "", {"shape": [*_ragged(scope)[:2], 0], "beta": -0.25 if scope.target == "interpreter" else 0.3}
+
+
+def _probe(scope: Scope, op: str) -> Cases:
+    size = max(_tile(scope)) + 3 if scope.suite in _ON_DEVICE else 19
+    yield "", {"shape": _shape(scope, size, size, size)}
+
+
+def _special_values(scope: Scope, op: str) -> Cases:
+    yield "", {"rows": scope.fit("m", 9)}
+
+
+def _poison(scope: Scope, op: str) -> Cases:
+    shapes = [_ragged(scope), _even(scope)] if scope.suite in _ON_DEVICE else [_ragged(scope)]
+    yield "", {"shapes": shapes, "layouts": ["aligned", "padded"]}
+
+
+def _layouts(scope: Scope, op: str) -> Cases:
+    yield "", {"shapes": [_ragged(scope), _even(scope)] if scope.suite == "full" else [_ragged(scope)]}
+
+
+def _row_invariance(scope: Scope, op: str) -> Cases:
+    m, n, k = _tile(scope)
+    on_device = scope.suite in _ON_DEVICE
+    rows = sorted({scope.fit("m", size) for size in (1, m, m + 1, 2 * m + 1, *([1500] if on_device else []))})
+    depths = [scope.fit("k", depth) for depth in ((257, 2560) if on_device else (4 * k + 1,))]
+    if op != "tn":
+        yield "", {"rows": rows, "n": scope.fit("n", n + 8 if on_device else 24), "depths": depths}
+
+
+def _agreement(scope: Scope, op: str) -> Cases:
+    tf32 = scope.precision == "tf32"
+    request = {"op": op, "dtype": "fp32" if tf32 else scope.precision, "precision": "tf32" if tf32 else "exact"}
+    shapes, peers = [], []
+    for shape in (_shape(scope, m, n, k) for m in (1, 16, 63, 300) for n, k in ((136, 2560), (65, 257))):
+        rivals = scope.selectable({**request, **dict(zip("mnk", shape, strict=True))})
+        if scope.route["name"] in rivals and len(rivals) > 1:
+            shapes.append(shape)
+            peers.append(rivals[rivals.index(scope.route["name"]) - 1])
+    if shapes:
+        yield "", {"shapes": shapes, "peers": peers}
+
+
+def _cpu_twin(scope: Scope, op: str) -> Cases:
+    if scope.precision == "fp32":
+        yield "", {"shapes": [_shape(scope, *shape) for shape in ((129, 131, 33), (33, 40, 264), (7, 9, 1))]}
+
+
+def _repeat(scope: Scope, op: str) -> Cases:
+    yield (
+        "",
+        {
+            "shape": _shape(scope, 1032, 2056, 520) if scope.suite in _ON_DEVICE else _ragged(scope),
+            "count": scope.repeat,
+        },
+    )
+
+
+def _graph(scope: Scope, op: str) -> Cases:
+    yield "", {"shape": _ragged(scope)}
+
+
+def _model(scope: Scope, op: str) -> Cases:
+    yield "", {"shape": _shape(scope, 2048, 10576, 2560)}
+
+
+def _far_strides(scope: Scope, op: str) -> Cases:
+    yield "", {"shape": _shape(scope, 40, 48, 24)}
+
+
+def _huge(scope: Scope, op: str) -> Cases:
+    shape = [(1 << 21) + 520, 1024, 16]
+    if _shape(scope, *shape) == shape:
+        yield "", {"shape": shape}
+
+
+def _check(
+    function: Callable[..., None],
+    cases: Callable[[Scope, str], Cases],
+    suites: str,
+    description: str,
+    exclusive: bool = False,
+) -> Check:
+    """`suites` names those that run it. "first" is the interpreter suite, on its first route alone."""
+
+    def planner(scope: Scope) -> Cases:
+        names = {scope.suite, "first"} if scope.suite == "interpreter" and scope.first else {scope.suite}
+        needs_gpu = function in (run.graph, run.model, run.huge, run.cpu_twin)
+        if not names & set(suites.split()) or (needs_gpu and scope.target == "interpreter"):
+            return
+        admits: dict[str, Any] = scope.route["admits"]
+        for op in [admits["op"]] if "op" in admits else ["nn", "tn", "nt"]:
+            for label, params in cases(scope, op):
+                yield "-".join(filter(None, (op, label))), {"op": op, "precision": scope.precision, **params}
+
+    return Check(function.__name__, description, planner, function, exclusive)
+
+
+CHECKS = (
+    _check(
+        run.boundaries, _boundaries, "full quick sanitizer interpreter", "K × row tail × column tail, against float64"
+    ),
+    _check(
+        run.epilogue, _epilogue, "full first", "Negative alpha, fractional beta, bias with beta; beta = 0 ignores out"
+    ),
+    _check(run.empty_k, _empty_k, "full quick first", "K = 0 with null inputs gives the exact epilogue bits"),
+    _check(run.probe, _probe, "full quick first", "One non-zero term lands in one place"),
+    _check(run.special_values, _special_values, "full quick first", "-0, subnormals, the largest value, ±Inf, NaN"),
+    _check(run.poison, _poison, "full quick first", "Two poisons in the padding give the same bits"),
+    _check(run.layouts, _layouts, "full sanitizer first", "Offset, padded, transposed and broadcast views"),
+    _check(run.row_invariance, _row_invariance, "full quick first", "A row keeps its bits whatever M is"),
+    _check(run.agreement, _agreement, "full quick", "Routes that share requests agree bit for bit"),
+    _check(run.cpu_twin, _cpu_twin, "full quick", "Exact float32 equals a CPU twin bit for bit"),
+    _check(run.repeat, _repeat, "full quick first", "Repeats give the same bits"),
+    _check(run.graph, _graph, "full quick", "Graph replay gives eager's bits from the same launches"),
+    _check(run.model, _model, "full", "A model's projection, several waves, against float64; timed", exclusive=True),
+    _check(run.far_strides, _far_strides, "full first", "Rows more than 2^31 elements apart", exclusive=True),
+    _check(run.huge, _huge, "full", "An output of more than 2^31 elements", exclusive=True),
+)

@@ -1,0 +1,72 @@
+"""Running one call many times: eagerly, from a CUDA graph, and against the clock."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from .formats import bits
+from .trial import Failure, Tensors, Trial
+
+Call = Callable[[], Tensors]
+
+
+def expect_repeats(trial: Trial, call: Call, first: Tensors, count: int) -> None:
+    changed = {name: torch.zeros_like(tensor, dtype=torch.bool) for name, tensor in first.items()}
+    for _ in range(count):
+        for name, tensor in call().items():
+            changed[name] |= bits(tensor) != bits(first[name])
+            # The next run is given this memory, and must not pass on what this one left there.
+            tensor.fill_(torch.nan)
+    for name, mask in changed.items():
+        trial.expect_none(mask, f"{name} changed within {count} repeats")
+
+
+def expect_graph_replay(trial: Trial, call: Call) -> None:
+    """Capture also proves that the call never waits for the device."""
+    with trial.bundle.record_launches() as eager_launches:
+        eager = call()
+    with trial.bundle.record_launches() as captured_launches:
+        graph, outputs = _capture(call, trial.device)
+    if captured_launches != eager_launches:
+        raise Failure(f"{trial.subject}: the graph holds {captured_launches}, but eager launched {eager_launches}")
+    trial.record(eager)
+    for _ in range(2):
+        for tensor in outputs.values():
+            tensor.fill_(torch.nan)
+        graph.replay()
+        trial.expect_same("differs between graph replay and eager", outputs, eager)
+        trial.settle()
+
+
+def measure(trial: Trial, call: Call) -> None:
+    """The median of three graph replays after a first, with a warm cache."""
+    trial.settle()
+    graph, _outputs = _capture(call, trial.device)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    trial.microseconds = 1000 * statistics.median(marks[index].elapsed_time(marks[index + 1]) for index in range(3))
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _capture(call: Call, device: torch.device) -> tuple[torch.cuda.CUDAGraph, Tensors]:
+    """`torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer than a case."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(_side_stream(device)):
+        graph.capture_begin()
+        try:
+            outputs = call()
+        finally:
+            graph.capture_end()
+    return graph, outputs
