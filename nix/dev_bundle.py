@@ -13,20 +13,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 import zipfile
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import tomlkit
+
 from assemble import assemble
 from compile_routes import Compiler
 from sources import is_built_for, load
-from toolchain import download_wheel, pip, read_lock
+from toolchain import CACHE, download_wheel, pip, read_lock
 
 ROOT = Path(__file__).resolve().parent.parent
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ssd-kernels"
 WHEELS = read_lock()["wheels"]
 CUDA_WHEELS = [wheel for wheel in WHEELS if wheel["name"].startswith("nvidia-")]
 # Triton 3.9 dropped RDNA2, so the lock names an older release for it.
@@ -125,7 +125,7 @@ def compile_with(triton: str | None, compiler: Compiler, given: argparse.Namespa
 
 
 def main() -> None:
-    config = tomllib.loads((ROOT / "build.toml").read_text())
+    config = tomlkit.parse((ROOT / "build.toml").read_text()).unwrap()
     given = parse(config)
     targets = [load(ROOT, "runtime.targets").TARGETS[name] for name in given.targets]
     routes = select(given.routes)

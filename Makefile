@@ -1,0 +1,41 @@
+PYTHON ?= python3
+PACKAGE ?= default
+BIN := .venv/bin
+NIX := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/with-nix
+# Outside git, Nix would copy the whole folder into the store, .venv and all. It gets a copy of the sources instead.
+FLAKE := $(if $(wildcard .git),.,path:./build/flake)
+
+.PHONY: qualify test lint check reproduce build prefetch setup
+
+qualify: build
+	$(BIN)/ssd-qualify run $(ARGS)
+
+test: build
+	$(NIX) $(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check: prefetch
+	$(NIX) nix flake check --print-build-logs $(FLAKE)
+
+reproduce: prefetch
+	$(NIX) scripts/reproduce '$(FLAKE)#$(PACKAGE)'
+
+build: prefetch
+	$(NIX) nix build '$(FLAKE)#$(PACKAGE)'
+
+prefetch: setup
+ifneq ($(FLAKE),.)
+	rm -rf build/flake && mkdir -p build/flake
+	cp -R flake.nix flake.lock build.toml nix csrc torch-ext harness build/flake
+endif
+	$(NIX) nix run '$(FLAKE)#prefetch'
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml scripts/setup_venv.py
+	$(PYTHON) scripts/setup_venv.py
+	touch $@

@@ -1,0 +1,90 @@
+# One derivation for each target, operation and language, given only the files that it reads; then one to assemble them.
+{ toolchain }:
+let
+  inherit (builtins) any attrNames concatMap concatStringsSep filter head isList match pathExists readFile;
+
+  root = ../.;
+  package = "torch-ext/ssd_kernels";
+  config = builtins.fromTOML (readFile ../build.toml);
+  inherit (config) general;
+
+  # The files whose paths match one of the patterns. A folder that holds none of them leaves no trace.
+  select =
+    name: patterns:
+    let
+      relative = path: builtins.substring (builtins.stringLength (toString root) + 1) (-1) (toString path);
+      wanted =
+        path: type:
+        if type == "directory" then
+          let
+            entries = builtins.readDir path;
+          in
+          any (entry: wanted "${path}/${entry}" entries.${entry}) (attrNames entries)
+        else
+          any (pattern: match pattern (relative path) != null) patterns;
+    in
+    builtins.path { inherit name; path = root; filter = wanted; };
+
+  operations = filter (name: pathExists (root + "/${package}/${name}/routes.py")) (
+    attrNames (builtins.readDir (root + "/${package}"))
+  );
+  isCuda = target: match "sm_.*" target != null;
+
+  compile =
+    target: operation: language:
+    let
+      sources = select "${operation}-${language}-sources" (
+        [
+          "nix/(compile_routes|nvrtc|sources)\\.py"
+          "${package}/runtime/(abi|route|targets)\\.py"
+          "${package}/${operation}/routes\\.py"
+        ]
+        ++ {
+          triton = [ "${package}/runtime/(compiler|triton_math)\\.py" "${package}/${operation}/.*_kernels?\\.py" ];
+          cuda = [ "csrc/${operation}.*" "csrc/[^/]*\\.cuh" ];
+        }.${language}
+      );
+    in
+    toolchain.runPython "${general.name}-${target}-${operation}-${language}"
+      [ "${sources}/nix/compile_routes.py" sources toolchain.cuda operation target language ]
+      {
+        PYTHONPATH = if language == "triton" then toolchain.tritonFor target else "";
+        TRITON_CACHE_DIR = "triton-cache";
+        allowedReferences = [ ];
+      };
+
+  compileAll =
+    target:
+    concatMap (operation: map (compile target operation) ([ "triton" ] ++ (if isCuda target then [ "cuda" ] else [ ]))) operations;
+in
+{
+  defaultTargets =
+    map (capability: "sm_${builtins.replaceStrings [ "." ] [ "" ] capability}") config.torch-noarch.cuda_capabilities
+    ++ config.torch-noarch.rocm_archs;
+
+  allTargets = map head (
+    filter isList (builtins.split "Target\\(\"([a-z0-9_]+)\"" (readFile (root + "/${package}/runtime/targets.py")))
+  );
+
+  bundle =
+    targets:
+    let
+      compiled = concatMap compileAll targets;
+      sources = select "bundle-sources" [ "nix/(assemble|sources)\\.py" "${package}/.*\\.py" ];
+      settings = builtins.toJSON { inherit general targets; toolchain = toolchain.versions; };
+      assembled = toolchain.runPython "${general.name}-${toString general.version}" (
+        [ "${sources}/nix/assemble.py" sources settings ] ++ compiled
+      ) { allowedReferences = [ ]; };
+    in
+    # `steps` is for scripts/reproduce: `nix build --rebuild` would run the last one alone.
+    assembled // { steps = concatStringsSep "\n" (map (step: step.drvPath) (compiled ++ [ assembled ])); };
+
+  audit =
+    bundle:
+    let
+      sources = select "audit-sources" [ "harness/ssd_qualify/((__init__|errors|bundle)|audit/.*)\\.py" ];
+    in
+    toolchain.runPython "${general.name}-audit" [ ./check_audit.py bundle ] {
+      PYTHONPATH = "${sources}/harness:${toolchain.tritonFor "sm_90a"}";
+    };
+}
