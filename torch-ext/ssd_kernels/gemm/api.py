@@ -6,6 +6,7 @@ import math
 import numbers
 
 import torch
+from torch.autograd import forward_ad
 
 from ..runtime.device import require_gpu
 from ..runtime.tensors import check_float, check_tensor
@@ -64,6 +65,8 @@ def gemm(
         precision = "exact"  # products of half-precision numbers lose nothing
 
     tensors = a, b, bias, out
+    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors):
+        raise ValueError("a tensor has a forward-mode tangent, but gemm has only reverse-mode gradients")
     wants_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     if out is not None and wants_gradient:
         raise ValueError("out is given and a tensor requires a gradient; leave out unset, or use torch.no_grad()")
@@ -88,6 +91,10 @@ def _is_observed(tensors: tuple[torch.Tensor | None, ...]) -> bool:
         or torch._C._get_tracing_state() is not None
         or any(type(tensor) not in _PLAIN for tensor in tensors)
     )
+
+
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _scalar(name: str, value: float) -> float:

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
-from .._ops import add_op_namespace_prefix, library
+from .._ops import add_op_namespace_prefix, library, ops
 from .product import extents, product
 
 library.define("gemm(Tensor a, Tensor b, Tensor? bias, str op, float alpha, str precision) -> Tensor")
 library.define(
     "gemm_into(Tensor a, Tensor b, Tensor? bias, Tensor(a!) out, str op, float alpha, float beta, str precision) -> ()"
 )
-_namespace = getattr(torch.ops, library.ns)
-gemm_op, gemm_into_op = _namespace.gemm.default, _namespace.gemm_into.default
+gemm_op, gemm_into_op = ops.gemm.default, ops.gemm_into.default
 
 
 def _gemm(
