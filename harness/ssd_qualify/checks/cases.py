@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ K_CASES = (0, 1, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 97, 129, 257)
 TAIL_CASES = (1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129)
 
 Params = dict[str, Any]
+Cases = Iterator[tuple[str, Params]]
 Route = Mapping[str, Any]
 
 
@@ -73,6 +74,11 @@ class Scope:
         return self.options.suite
 
     @property
+    def roomy(self) -> bool:
+        """Kernels run at full speed, not under the sanitizer or the interpreter."""
+        return self.suite in ("quick", "full")
+
+    @property
     def slots(self) -> set[str]:
         return {slot for slot in self.route["slots"] if slot.partition(".")[0] == self.operation}
 
@@ -101,15 +107,29 @@ def _admits(route: Route, request: Mapping[str, Any]) -> bool:
     )
 
 
-Planner = Callable[[Scope], Iterable[tuple[str, Params]]]
-
-
 @dataclass(frozen=True)
 class Check:
     """`cases` gives a label and parameters for each case. `run` takes a Trial and those parameters."""
 
     name: str
     description: str
-    cases: Planner
+    cases: Callable[[Scope], Cases]
     run: Callable[..., None]
-    exclusive: bool = False
+    suites: frozenset[str]
+    exclusive: bool
+
+    def applies(self, scope: Scope) -> bool:
+        return scope.suite in self.suites or (scope.suite == "interpreter" and scope.first and "first" in self.suites)
+
+
+def check(
+    run: Callable[..., None],
+    cases: Callable[[Scope], Cases],
+    suites: str,
+    description: str,
+    *,
+    name: str | None = None,
+    exclusive: bool = False,
+) -> Check:
+    """`suites` names those that run it. "first" is the interpreter suite, on the first route of each kind alone."""
+    return Check(name or run.__name__, description, cases, run, frozenset(suites.split()), exclusive)

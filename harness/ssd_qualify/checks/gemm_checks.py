@@ -93,9 +93,9 @@ def epilogue(trial: Trial, op: str, precision: str, shape: Shape) -> None:
         gemm.verified(gemm.draw(shape, variant))
 
 
-def empty_k(trial: Trial, op: str, precision: str, shape: Shape, beta: float) -> None:
+def empty_k(trial: Trial, op: str, precision: str, shape: Shape) -> None:
     gemm = Gemm(trial, op, precision)
-    for variant in (_PLAIN, (-2.0, 0.0, True, False), (-0.75, beta, True, True), (1.0, 0.0, False, True)):
+    for variant in (_PLAIN, (-2.0, 0.0, True, False), _FULL, (1.0, 0.0, False, True)):
         product = gemm.draw(shape, variant)
         null = torch.empty(0, dtype=gemm.dtype, device=trial.device)
         product = replace(product, a=null.view(shape[0], 0), b=null.view(0, shape[1]))
@@ -112,7 +112,7 @@ def probe(trial: Trial, op: str, precision: str, shape: Shape) -> None:
         a[row, step], b[step, column], expected[row, column] = 3, -5, -15
         result = gemm.run(Product(upload(a, trial.device), upload(b, trial.device)))
         what = f"is wrong for the one term a[{row}, {step}]·b[{step}, {column}]"
-        trial.expect_same(what, result, {"out": upload(expected, trial.device)})
+        trial.expect_none(result["out"] != upload(expected, trial.device), f"out {what}", got=result["out"])
 
 
 def special_values(trial: Trial, op: str, precision: str, rows: int) -> None:
@@ -133,7 +133,10 @@ def special_values(trial: Trial, op: str, precision: str, rows: int) -> None:
         expected = upload(reference(product, precision)[0].float().to(gemm.dtype), trial.device)
         tensors = {name: upload(tensor, trial.device) for name, tensor in gemm.stored(product).items()}
         got = gemm.run(product, tensors=tensors)["out"]
-        trial.expect_none(classify(got) != classify(expected), "out is in the wrong class", got=got, expected=expected)
+        wrong = classify(got) != classify(expected)
+        if precision != "fp32":
+            wrong &= (got != 0) | (expected != 0)  # matrix units leave the sign of a zero sum open
+        trial.expect_none(wrong, "out is in the wrong class", got=got, expected=expected)
 
 
 def poison(trial: Trial, op: str, precision: str, shapes: list[Shape], layouts: list[str]) -> None:

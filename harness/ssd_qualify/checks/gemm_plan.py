@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from . import gemm_checks as run
-from .cases import K_CASES, TAIL_CASES, Check, Params, Scope
-
-Cases = Iterator[tuple[str, Params]]
-
-_ON_DEVICE = ("quick", "full")
+from .cases import K_CASES, TAIL_CASES, Cases, Check, Scope, check
 
 
 def _tile(scope: Scope) -> tuple[int, int, int]:
@@ -36,11 +31,11 @@ def _even(scope: Scope) -> list[int]:
 
 def _boundaries(scope: Scope, op: str) -> Cases:
     options, (tile_m, tile_n, tile_k) = scope.options, _tile(scope)
-    small = scope.suite not in _ON_DEVICE
+    small = not scope.roomy
     depths = options.k_cases or ((2 * tile_k + 1,) if small else K_CASES)
     if scope.suite == "sanitizer" and not options.k_cases:
         depths = (0, 7, 6 * tile_k + 8)
-    tails = options.tail_cases or ((7, 1) if small else TAIL_CASES)
+    tails = options.tail_cases or ((8, 7) if small else TAIL_CASES)
     for turn, k in enumerate(dict.fromkeys(depths)):
         # A Latin square: each K meets every row tail and every column tail, and each pair of tails meets some K.
         pairs = [(tail, tails[(index + turn) % len(tails)]) for index, tail in enumerate(tails)]
@@ -57,12 +52,11 @@ def _epilogue(scope: Scope, op: str) -> Cases:
 
 
 def _empty_k(scope: Scope, op: str) -> Cases:
-    # The interpreter's FMA rounds twice, which a power of two hides.
-    yield "", {"shape": [*_ragged(scope)[:2], 0], "beta": -0.25 if scope.target == "interpreter" else 0.3}
+    yield "", {"shape": [*_ragged(scope)[:2], 0]}
 
 
 def _probe(scope: Scope, op: str) -> Cases:
-    size = max(_tile(scope)) + 3 if scope.suite in _ON_DEVICE else 19
+    size = max(_tile(scope)) + 3 if scope.roomy else 19
     yield "", {"shape": _shape(scope, size, size, size)}
 
 
@@ -71,7 +65,7 @@ def _special_values(scope: Scope, op: str) -> Cases:
 
 
 def _poison(scope: Scope, op: str) -> Cases:
-    shapes = [_ragged(scope), _even(scope)] if scope.suite in _ON_DEVICE else [_ragged(scope)]
+    shapes = [_ragged(scope), _even(scope)] if scope.roomy else [_ragged(scope)]
     yield "", {"shapes": shapes, "layouts": ["aligned", "padded"]}
 
 
@@ -81,11 +75,10 @@ def _layouts(scope: Scope, op: str) -> Cases:
 
 def _row_invariance(scope: Scope, op: str) -> Cases:
     m, n, k = _tile(scope)
-    on_device = scope.suite in _ON_DEVICE
-    rows = sorted({scope.fit("m", size) for size in (1, m, m + 1, 2 * m + 1, *([1500] if on_device else []))})
-    depths = [scope.fit("k", depth) for depth in ((257, 2560) if on_device else (4 * k + 1,))]
+    rows = sorted({scope.fit("m", size) for size in (1, m, m + 1, 2 * m + 1, *([1500] if scope.roomy else []))})
+    depths = [scope.fit("k", depth) for depth in ((257, 2560) if scope.roomy else (4 * k + 1,))]
     if op != "tn":
-        yield "", {"rows": rows, "n": scope.fit("n", n + 8 if on_device else 24), "depths": depths}
+        yield "", {"rows": rows, "n": scope.fit("n", n + 8 if scope.roomy else 24), "depths": depths}
 
 
 def _agreement(scope: Scope, op: str) -> Cases:
@@ -102,15 +95,16 @@ def _agreement(scope: Scope, op: str) -> Cases:
 
 
 def _cpu_twin(scope: Scope, op: str) -> Cases:
+    shapes = ((129, 131, 33), (33, 40, 264), (7, 9, 1)) if scope.roomy else ((9, 7, 33),)
     if scope.precision == "fp32":
-        yield "", {"shapes": [_shape(scope, *shape) for shape in ((129, 131, 33), (33, 40, 264), (7, 9, 1))]}
+        yield "", {"shapes": [_shape(scope, *shape) for shape in shapes]}
 
 
 def _repeat(scope: Scope, op: str) -> Cases:
     yield (
         "",
         {
-            "shape": _shape(scope, 1032, 2056, 520) if scope.suite in _ON_DEVICE else _ragged(scope),
+            "shape": _shape(scope, 1032, 2056, 520) if scope.roomy else _ragged(scope),
             "count": scope.repeat,
         },
     )
@@ -141,19 +135,13 @@ def _check(
     description: str,
     exclusive: bool = False,
 ) -> Check:
-    """`suites` names those that run it. "first" is the interpreter suite, on its first route alone."""
-
-    def planner(scope: Scope) -> Cases:
-        names = {scope.suite, "first"} if scope.suite == "interpreter" and scope.first else {scope.suite}
-        needs_gpu = function in (run.graph, run.model, run.huge, run.cpu_twin)
-        if not names & set(suites.split()) or (needs_gpu and scope.target == "interpreter"):
-            return
-        admits: dict[str, Any] = scope.route["admits"]
-        for op in [admits["op"]] if "op" in admits else ["nn", "tn", "nt"]:
+    def for_each_op(scope: Scope) -> Cases:
+        admitted = scope.route["admits"].get("op")
+        for op in [admitted] if admitted else ["nn", "tn", "nt"]:
             for label, params in cases(scope, op):
                 yield "-".join(filter(None, (op, label))), {"op": op, "precision": scope.precision, **params}
 
-    return Check(function.__name__, description, planner, function, exclusive)
+    return check(function, for_each_op, suites, description, exclusive=exclusive)
 
 
 CHECKS = (
@@ -170,7 +158,7 @@ CHECKS = (
     _check(run.layouts, _layouts, "full sanitizer first", "Offset, padded, transposed and broadcast views"),
     _check(run.row_invariance, _row_invariance, "full quick first", "A row keeps its bits whatever M is"),
     _check(run.agreement, _agreement, "full quick", "Routes that share requests agree bit for bit"),
-    _check(run.cpu_twin, _cpu_twin, "full quick", "Exact float32 equals a CPU twin bit for bit"),
+    _check(run.cpu_twin, _cpu_twin, "full quick interpreter", "Exact float32 equals a CPU twin bit for bit"),
     _check(run.repeat, _repeat, "full quick first", "Repeats give the same bits"),
     _check(run.graph, _graph, "full quick", "Graph replay gives eager's bits from the same launches"),
     _check(run.model, _model, "full", "A model's projection, several waves, against float64; timed", exclusive=True),

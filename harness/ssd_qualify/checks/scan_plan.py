@@ -1,6 +1,292 @@
-"""Which scan cases each suite runs."""
+"""Which scan cases each suite runs, from a route's `slots`, `admits` and `tile` alone."""
 
-from .cases import Check
+from __future__ import annotations
 
-FORWARD: tuple[Check, ...] = ()
-BACKWARD: tuple[Check, ...] = ()
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from . import scan_checks as run
+from .cases import K_CASES, TAIL_CASES, Cases, Check, Params, Scope, check
+
+_MARKERS = {"scan.spans_from_offsets": "cu_seqlens", "scan.spans_from_labels": "seq_idx"}
+_ALL_OFF: Params = {"D": None, "z": False, "bias": False, "softplus": False, "initial": None, "final": False}
+
+
+def _backward(scope: Scope) -> bool:
+    return scope.operation == "scan_backward"
+
+
+def _marker(scope: Scope) -> str | None:
+    """The argument without which this route is not launched, if there is one."""
+    return _MARKERS.get(min(scope.slots)) if scope.slots <= set(_MARKERS) else None
+
+
+def _edge(scope: Scope) -> int:
+    """The longest stretch of tokens that any kernel of the call takes as one piece."""
+    return max(scope.route["tile"].get("tokens", 0), 256 if _backward(scope) and scope.roomy else run.BLOCK)
+
+
+def _sizes(scope: Scope, headdim: int, dstate: int) -> Params:
+    return {"headdim": scope.fit("headdim", headdim), "dstate": scope.fit("dstate", dstate)}
+
+
+def _base(scope: Scope, **changes: Any) -> Params:
+    """Ragged everywhere, but in whole vectors, so that kernels get the harness's own memory and not a copy."""
+    base = {"dtype": scope.precision, "length": _edge(scope) + 70, **_sizes(scope, 72, scope.fit("dstate", 256) - 8)}
+    if scope.suite == "sanitizer":
+        base.update(batch=1, heads=2, groups=1)
+    elif not scope.roomy:
+        base.update(batch=1, heads=2, groups=1, length=_edge(scope) + 6, **_sizes(scope, 8, 24))
+    return {**base, **changes}
+
+
+def _packing(marker: str, lengths: Sequence[int], rows: int = 2) -> Params:
+    if marker == "cu_seqlens":
+        offsets = [0, *itertools.accumulate(lengths)]
+        states = {"varlen": True, "initial": "sequence", "dtypes": {"varlen_states": "fp32"}}
+        return {"batch": 1, "length": sum(lengths), "offsets": offsets, **states}
+    labels = [[[*pair] for pair in enumerate(order)] for order in (lengths, lengths[::-1])][:rows]
+    return {"batch": rows, "length": sum(lengths), "labels": labels}
+
+
+def _packed_if_needed(scope: Scope, lengths: Sequence[int]) -> Params:
+    marker = _marker(scope)
+    return _packing(marker, lengths) if marker else {}
+
+
+def _markers(scope: Scope) -> list[str]:
+    marker = _marker(scope)
+    return [marker] if marker else ["cu_seqlens", "seq_idx"]
+
+
+def _sweep(scope: Scope, variants: Sequence[Params], label: str = "", **changes: Any) -> Cases:
+    """The quick suite takes every third variant. A route that only packed calls launch takes none."""
+    if not _marker(scope):
+        yield label, {"base": _base(scope, **changes), "variants": variants[:: 3 if scope.suite == "quick" else 1]}
+
+
+def _lengths(scope: Scope) -> Cases:
+    options, edge = scope.options, _edge(scope)
+    given = sorted({*(options.k_cases or ()), *(options.tail_cases or ())})
+    if given:
+        # A call of length 0 alone would not launch every backward route.
+        groups = {"given": [*given, 1] if given == [0] else given}
+    elif scope.suite == "sanitizer":
+        groups = {"": [7, 5 * run.BLOCK + 1]}
+    elif not scope.roomy:
+        groups = {"": [_base(scope)["length"]]}
+    else:
+        listed = sorted({*K_CASES, *TAIL_CASES}, reverse=True)
+        chunks = [edge - 1, edge, edge + 64, 2 * edge - 1, 2 * edge, 2 * edge + 1, 3 * edge + 65]
+        groups = {"listed": listed, **({"chunk-edges": chunks} if edge > run.BLOCK else {})}
+    for label, lengths in groups.items():
+        variants = [{"length": length} for length in lengths]
+        if given:
+            yield from ((label, {**params, "variants": variants}) for _, params in _sweep(scope, variants))
+        else:
+            yield from _sweep(scope, variants, label)
+    if scope.suite == "full" and not given:
+        yield from _sweep(scope, [{"length": 4099, "decay": "slow"}], "long", batch=1)
+
+
+def _shapes(scope: Scope) -> Cases:
+    tile = scope.route["tile"]
+    channels, states = tile.get("channels", 64), tile.get("states", 64)
+    pairs = [(channels + 1, states + 1), (1, 1), (7, 9), (128, 256), (channels - 1, states - 1), (channels, states)]
+    pairs += [(2 * channels + 8, 17), (33, 255), (200, 129)]
+    variants = [_sizes(scope, *pair) for pair in pairs]
+    variants += [{"heads": heads, "groups": groups} for heads, groups in ((1, 1), (3, 3), (15, 3), (17, 1))]
+    tiny = {"length": 8, "heads": 2, "groups": 1, "chunk_size": 4, **_sizes(scope, 4, 4)}
+    odd = {"length": 9, "heads": 3, "groups": 1, "D": "channel", **_sizes(scope, 5, 3)}
+    yield from _sweep(scope, [tiny, *variants, odd] if scope.roomy else [tiny, odd])
+
+
+def _options(scope: Scope) -> Cases:
+    alone: list[Params] = [{"z": True}, {}, {"D": "head"}, {"D": "channel"}, {"bias": True}, {"softplus": True}]
+    alone += [{"initial": "row"}, {"final": True}, {"limit": [0.004, 0.05]}]
+    variants = [{"D": "channel", "limit": [0.004, 0.05]}, *({**_ALL_OFF, **option} for option in alone)]
+    if _backward(scope):
+        variants += [{"flows": ["final_states"], "decay": "slow"}, {"flows": ["out"], "z": False}]
+    yield from _sweep(scope, variants if scope.roomy else [variants[0], _ALL_OFF])
+
+
+def _dtypes(scope: Scope) -> Cases:
+    names, kinds = ("dt", "A", "D", "dt_bias", "initial_states", "varlen_states"), ("fp32", "bf16", "fp16")
+    variants = [{"dtypes": {name: kinds[(at + turn) % 3] for at, name in enumerate(names)}} for turn in range(3)]
+    if "dtype" not in scope.route["admits"]:
+        variants += [{"dtypes": {}, "dtype": dtype} for dtype in kinds[1:]]
+    yield from _sweep(scope, variants, **_packing("cu_seqlens", [70, 33]), D="channel")
+
+
+def _steep(scope: Scope) -> Cases:
+    variants = [{"decay": "mixed", "bias": False, "softplus": False}, {"decay": "steep"}, {"decay": "spiked"}]
+    for variant in variants[: 1 if scope.suite == "quick" else 3]:
+        yield from _sweep(scope, [variant], str(variant["decay"]), dtypes={"dt": "fp32"})
+
+
+def _packed(scope: Scope) -> Cases:
+    edge = _edge(scope)
+    layouts = [[1, edge - 1, 0, edge, edge + 1, 7, 0], [64, 128, 64], [0, 0, 5], [500, 700, 900]]
+    if scope.suite != "full":
+        layouts = layouts[:1] if scope.suite != "interpreter" else [[3, 0, 66]]
+    for marker in _markers(scope):
+        variants = [_packing(marker, lengths, 2 if scope.roomy else 1) for lengths in layouts]
+        if scope.suite == "full":
+            many = _packing(marker, [at * 7 % 5 for at in range(2100 if _marker(scope) else 300)])
+            variants.append({**many, "heads": 2, "groups": 1, "index": "int64", **_sizes(scope, 8, 8)})
+        if scope.suite == "full" and marker == "cu_seqlens":
+            plain = {**_packing(marker, [30, 0, 70]), "dtypes": {}}
+            variants += [{**plain, "initial": "row"}, {**plain, "initial": None, "final": False}]
+            variants += [{**plain, "labels": [[[0, 50], [1, 50]]]}, _packing(marker, [0, 0])]
+            variants += [{**plain, "flows": ["varlen_states"]}] * _backward(scope)
+        yield marker, {"base": _base(scope), "variants": variants}
+
+
+def _bad_boundaries(scope: Scope) -> Cases:
+    offsets = [[-5, 70, 20, 2**31 - 1, 90], [9, 30, 60], [-(2**40), 2**32 + 7, 2**62], [200, 100, 0]]
+    labels = [[[5, 10], [-1, 1], [5, 60], [2**31 - 1, 29]], [[0, 50], [2**32, 1], [-(2**62), 49]]]
+    by_marker = {
+        "cu_seqlens": [{"offsets": values, "varlen": True, "initial": "sequence"} for values in offsets],
+        "seq_idx": [{"labels": [runs]} for runs in labels],
+    }
+    for marker in _markers(scope):
+        variants = by_marker[marker][: None if scope.suite == "full" or _marker(scope) else 1]
+        for variant in variants:
+            values = variant.get("offsets") or [label for label, _ in variant["labels"][0]]
+            variant["index"] = "int64" if max(map(abs, values)) >= 2**31 else "int32"
+        yield marker, {"base": _base(scope, batch=1, length=100), "variants": variants}
+
+
+def _groupings(scope: Scope) -> Iterator[tuple[str, Params]]:
+    """Three sequences side by side, in each way that a call can hold them."""
+    edge = _edge(scope)
+    lengths = [37, 2 * edge + 9, edge + 3] if scope.roomy else [5, 70, 3]
+    for marker in _markers(scope)[: 1 if scope.suite == "quick" else 2]:
+        yield marker, _base(scope, **_packing(marker, lengths, rows=1))
+    if not _marker(scope) and scope.suite == "full":
+        yield "batch", _base(scope, batch=3)
+
+
+def _independence(scope: Scope) -> Cases:
+    for label, base in _groupings(scope):
+        yield label, {"base": base}
+    if scope.suite == "full" and not _marker(scope):
+        # More work than the GPU takes at once, so that a program goes on from one sequence to the next.
+        yield "waves", {"base": _base(scope, batch=3, heads=96, **_sizes(scope, 64, 256))}
+
+
+def _non_finite(scope: Scope) -> Cases:
+    planted = [["x", "nan"], ["B", "inf"], ["dt", "nan"], ["C", "nan"], ["x", "-inf"], ["dt", "inf"], ["z", "nan"]]
+    planted = planted[: None if scope.suite == "full" else 2] + [["out", "nan"]] * _backward(scope)
+    for label, base in _groupings(scope):
+        # At a sequence's first token it is within reach of the one before; near its last, of the one after.
+        token = {"cu_seqlens": 2 * _edge(scope) + 8 if scope.roomy else 69, "seq_idx": 0, "batch": 70}[label]
+        yield label, {"base": base, "victim": 1, "token": token, "planted": planted}
+
+
+def _once(scope: Scope, base: Params | None = None, **params: Any) -> Cases:
+    if not _marker(scope):
+        yield "", {"base": _base(scope, **(base or {})), **params}
+
+
+def _selection(scope: Scope) -> Cases:
+    request = {"dtype": scope.precision, **_sizes(scope, 64, 256)}
+    if scope.selectable(request)[:1] == [scope.route["name"]]:
+        yield from _once(scope, request)
+
+
+def _prefix(scope: Scope) -> Cases:
+    yield from _once(scope, lengths=[1, 17, 63, 64, 65, 129] if scope.roomy else [17, 65])
+
+
+def _later_tokens(scope: Scope) -> Cases:
+    for label, values in (("small", ["-0", "subnormal", "large"]), ("largest", ["largest"])):
+        for _, params in _once(scope, start=101 if scope.roomy else 37, values=values):
+            yield label, params
+
+
+def _cut(scope: Scope) -> Cases:
+    length, edges = (470, [64, 192, 448]) if scope.roomy else (70, [64])
+    yield from _once(scope, {"batch": 1, "length": length, "decay": "slow"}, edges=edges)
+
+
+def _chunk_size(scope: Scope) -> Cases:
+    yield from _once(scope, sizes=[1, 64, 100, 4096] if scope.roomy else [4])
+
+
+def _strides(scope: Scope) -> Cases:
+    layouts = ["projection", "sequence_major", "offset", "aligned", "padded", "transposed"]
+    full = scope.suite == "full"
+    base = _base(scope, **_packed_if_needed(scope, [30, 70]), D="channel")
+    yield "", {"base": base, "layouts": layouts if full else layouts[:3], "broadcast": [0, 1, 2, 3] if full else [1]}
+
+
+def _poison(scope: Scope) -> Cases:
+    variants = [_packing(_markers(scope)[0], [5, 0, 70]), {}, _sizes(scope, 13, 21)]
+    yield "", {"base": _base(scope), "variants": variants[: 3 if scope.suite == "full" else 1]}
+
+
+def _repeat(scope: Scope) -> Cases:
+    large = {"heads": 72, **_sizes(scope, 64, 256)} if scope.suite == "full" and not _marker(scope) else {}
+    yield "", {"base": _base(scope, **large, **_packed_if_needed(scope, [30, 70])), "count": scope.repeat}
+
+
+def _graph(scope: Scope) -> Cases:
+    for marker in _markers(scope)[: 1 if scope.suite == "quick" else 2]:
+        yield marker, {"base": _base(scope, **_packing(marker, [70, _edge(scope) + 9]))}
+
+
+def _model(scope: Scope) -> Cases:
+    dstate = scope.route["admits"].get("max_dstate", 128)
+    sizes = {"batch": 8, "length": 576, "heads": 80, "groups": 1, **_sizes(scope, 64, dstate)}
+    packing = _packed_if_needed(scope, [60 + at * 37 % 60 for at in range(24)])
+    yield "", {"base": _base(scope, **{**sizes, **packing, "dtypes": {}})}
+
+
+def _far_strides(scope: Scope) -> Cases:
+    variants = [{"batch": 3}, {"batch": 2}, {}, {"heads": 3, "groups": 3}]
+    axes = [0, 0, 1, 2]
+    chosen = slice(None) if scope.roomy else slice(2, 3)
+    yield from _once(scope, {"length": 70}, variants=variants[chosen], axes=axes[chosen])
+
+
+def _huge(scope: Scope) -> Cases:
+    base = {"batch": 1, "length": 320, "heads": 16, "groups": 1, "initial": None, **_sizes(scope, 64, 16)}
+    base["z"] = "scan_backward.gate" in scope.slots
+    if "dtype" not in scope.route["admits"]:
+        base["dtype"] = "bf16"
+    yield from _once(scope, base, batch=2**31 // (320 * 16 * base["headdim"]) + 3)
+
+
+def _float64(name: str, cases: Callable[[Scope], Cases], suites: str, description: str) -> Check:
+    return check(run.against_float64, cases, suites, description, name=name)
+
+
+BACKWARD = (
+    _float64("lengths", _lengths, "full quick sanitizer interpreter", "Boundary lengths from 0, against float64"),
+    _float64("shapes", _shapes, "full quick first", "Tiny, odd and widest headdim, dstate, heads and groups"),
+    _float64("options", _options, "full quick first", "Each option alone, none, and all together"),
+    _float64("dtypes", _dtypes, "full quick", "Parameters and states in each dtype"),
+    _float64("steep", _steep, "full quick first", "Decay up to 1e6 a token, uniform and among gentle tokens"),
+    _float64("packed", _packed, "full quick sanitizer first", "Packed and empty sequences, on and off block edges"),
+    _float64("bad_boundaries", _bad_boundaries, "full quick sanitizer first", "Wild seq_idx and cu_seqlens values"),
+    check(run.independence, _independence, "full quick first", "A sequence has the same bits alone and among others"),
+    check(run.non_finite, _non_finite, "full quick first", "NaN and Inf spread no further than the contract allows"),
+    check(run.selection, _selection, "full", "Unforced calls give this route's bits at any batch and layout"),
+    check(run.chunk_size, _chunk_size, "full first", "chunk_size changes no bit"),
+    check(run.strides, _strides, "full quick first", "Slices, stride 0, sequence-major and offset views change no bit"),
+    check(run.poison, _poison, "full quick first", "Two poisons in padding and workspaces give the same bits"),
+    check(run.repeat, _repeat, "full quick first", "Repeats give the same bits"),
+    check(run.graph, _graph, "full quick", "Graph replay gives eager's bits from the same launches"),
+    check(run.model, _model, "full", "A model's layer, several waves, against float64; timed", exclusive=True),
+    check(run.far_strides, _far_strides, "full first", "Strides that reach past 2^31 elements", exclusive=True),
+    check(run.huge, _huge, "full", "Results of more than 2^31 elements", exclusive=True),
+)
+
+FORWARD = (
+    *BACKWARD,
+    check(run.prefix, _prefix, "full quick first", "A prefix gives a prefix of the output"),
+    check(run.later_tokens, _later_tokens, "full first", "Later finite tokens, however extreme, change no bit"),
+    check(run.cut, _cut, "full quick first", "A sequence cut at multiples of 64 gives the bits of the whole"),
+)

@@ -25,7 +25,7 @@ def plan(routes: Sequence[Route], target: str, options: Options) -> list[Case]:
     for scope in _scopes(routes, target, options):
         for check in _BY_OPERATION[scope.operation]:
             name, route = f"{scope.operation}.{check.name}", scope.route["name"]
-            for label, params in check.cases(scope):
+            for label, params in check.cases(scope) if check.applies(scope) else ():
                 if options.suite == "sanitizer":
                     params = {**params, "red_zones": False}  # they would hide a stray read from memcheck
                 identity = ":".join(filter(None, (route, name, scope.precision, label)))
@@ -60,11 +60,13 @@ def _precisions(route: Route, operation: str, options: Options) -> list[str]:
 
 def run_case(bundle: Any, case: Case, device: torch.device) -> Outcome:
     """Run `case` with its route forced. A device fault is raised, since the process cannot go on after one."""
-    try:
+    if device.type != "cuda":
         return _run(bundle, case, device)
-    finally:
-        if case.exclusive and device.type == "cuda":
+    with torch.cuda.device(device):
+        outcome = _run(bundle, case, device)
+        if case.exclusive:
             torch.cuda.empty_cache()
+    return outcome
 
 
 def _run(bundle: Any, case: Case, device: torch.device) -> Outcome:
