@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+
 from gemm_cases import (
     DTYPES,
     OPS,

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 import torch
-from gemm_cases import DTYPES, OPS, assert_same_bits, assert_within_bound, normal, stored
 from torch.utils.checkpoint import checkpoint
+
+from gemm_cases import DTYPES, OPS, assert_same_bits, assert_within_bound, normal, stored
 
 
 def leaves(device, op, m=5, dtype=torch.float32):
@@ -28,7 +29,7 @@ def assert_all_same_bits(actual, expected):
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 @pytest.mark.parametrize("op", OPS)
 def test_gradients(k, device, op, dtype):
-    a, b, bias = inputs = leaves(device, op, dtype=dtype)
+    a, b, _ = inputs = leaves(device, op, dtype=dtype)
     _, *grads = with_gradients(lambda a, b, bias: k.gemm(a, b, op=op, bias=bias, alpha=-0.5), inputs)
     upstream = normal(4, 5, 7, dtype=dtype)
     (a, b), (grad_a, grad_b) = stored(a, b, op), stored(*grads[:2], op)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+
 from gemm_cases import OPS, assert_same_bits, assert_within_bound, framed, normal, sequential, special_values, stored
 
 TESTS = Path(__file__).parent
