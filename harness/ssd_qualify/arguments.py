@@ -1,0 +1,130 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .audit import command as audit_command
+from .selection import FULL_REPEAT, SUITES
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _new_file(text: str) -> Path:
+    if text.endswith("/"):
+        raise argparse.ArgumentTypeError(f"{text} names a folder; name a new file")
+    return _path(text)
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text.strip()) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    seconds = float(text) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", text) else math.nan
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return seconds
+
+
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parse_list(text: str) -> list[Any]:
+        words = text.replace(",", " ").split()
+        if not words:
+            raise argparse.ArgumentTypeError("the list is empty")
+        return [parse(word) for word in words]
+
+    return parse_list
+
+
+def _compute_capability(text: str) -> str:
+    found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", text.strip().lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a compute capability such as 9.0; for AMD use --target")
+    return f"{int(found[1])}.{found[2]}"
+
+
+def _add_run(run: argparse.ArgumentParser) -> None:
+    run.add_argument("--suite", choices=SUITES, help="default: full on a GPU, interpreter without one")
+    run.add_argument("--jobs", type=_whole(1), metavar="N", help="worker processes (default: by cores and GPU memory)")
+    run.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="for one case (default: 90 to 600, by suite)")
+    expect = run.add_argument_group("refuse to run unless")
+    expect.add_argument("--exact-cc", type=_compute_capability, metavar="9.0", help="the GPU has this capability")
+    expect.add_argument("--target", type=str.lower, metavar="NAME", help="the GPU runs this target: sm_90a, gfx942")
+    expect.add_argument("--expected-routes", type=_whole(1), metavar="N", help="the run covers this many routes")
+    narrow = run.add_argument_group("narrow the run, which marks it partial (lists take commas)")
+    for option, parse, text in (
+        ("--ops", str.lower, "operations, such as gemm,scan"),
+        ("--precision", str.lower, "precisions, such as bf16,tf32"),
+        ("--k-cases", _whole(0), "GEMM's reduction lengths"),
+        ("--tail-cases", _whole(0), "GEMM's row and column counts, and the scan's lengths"),
+        ("--routes", str, "route names or globs, such as 'gemm_*_nt'"),
+    ):
+        narrow.add_argument(option, type=_list_of(parse), action="extend", metavar="LIST", help=text)
+    narrow.add_argument("--case", action="append", metavar="ID", help="one case; may be repeated")
+    narrow.add_argument("--repeat", type=_whole(1), metavar="N", help=f"of the main case; partial below {FULL_REPEAT}")
+    output = run.add_argument_group("output (default: a new folder under qualification/)")
+    output.add_argument("--artifact-output", type=_new_file, metavar="FILE")
+    output.add_argument(
+        "--driver-abi-proof-output", type=_new_file, metavar="FILE", help="default: beside the artifact"
+    )
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="ssd-qualify",
+        description="Prove that the code a GPU runs is the code Nix built, and that it is right.",
+        epilog="Exit status: 0 a pass, 1 a failed check, 2 a refusal.",
+    )
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, bundle: bool = False, json: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        if bundle:
+            sub.add_argument(
+                "bundle", nargs="?", type=_path, default="result", metavar="BUNDLE", help="default: result"
+            )
+        if json:
+            sub.add_argument("--report", choices=("text", "json"), default="text", help="what standard output gets")
+        return sub
+
+    _add_run(command("run", "prove provenance, check every route and write the artifact", bundle=True, json=True))
+    routes = command("routes", "list the route table", bundle=True, json=True)
+    routes.add_argument("--target", type=str.lower, metavar="NAME", help="only the routes built for it")
+    audit_command.add_arguments(command("audit", "read every code object, with no GPU"))
+
+    verify = command("verify", "check that an artifact is intact, and which bundle it speaks of")
+    verify.add_argument("artifact", type=_path, metavar="ARTIFACT")
+    verify.add_argument("--bundle", type=_path, metavar="PATH", help="the bundle it must speak of")
+    verify.add_argument("--driver-abi-proof", type=_path, metavar="FILE", help="the proof it must be published with")
+    compare = command("compare", "show which routes changed bits, resources or time", json=True)
+    compare.add_argument("first", type=_path, metavar="A")
+    compare.add_argument("second", type=_path, metavar="B")
+    report = command("report", "write an artifact as one HTML page")
+    report.add_argument("artifact", type=_path, metavar="ARTIFACT")
+    report.add_argument("-o", "--output", type=_new_file, metavar="FILE", help="default: beside it, ending in .html")
+
+    export = command("export", "write a bundle as one Nix archive, with its hash", bundle=True)
+    export.add_argument(
+        "-o", "--output", type=_new_file, default="ssd-kernels.nar.xz", metavar="FILE",
+        help="default: ssd-kernels.nar.xz; a name ending in .nar is not compressed",
+    )  # fmt: skip
+    restore = command("import", "check an export and restore it under /nix/store, on a host with no Nix")
+    restore.add_argument("archive", type=_path, metavar="ARCHIVE")
+    restore.add_argument("--nar-hash", metavar="HASH", help="what `export` printed; any other archive is refused")
+    restore.add_argument("--link", type=_path, default="result", metavar="PATH", help="made to point at it (result)")
+    return top

@@ -1,0 +1,36 @@
+"""What a code object says of its kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class CodeObject:
+    """`parameters` holds the (offset, size) of each argument that a launch must supply.
+
+    A cubin does not count its spills; they show as `local_bytes`. `code` is an hsaco's machine code, one item
+    for each function, and is empty for a cubin, which nvdisasm reads whole.
+    """
+
+    target: str
+    parameters: tuple[tuple[int, int], ...]
+    parameter_bytes: int
+    registers: int
+    local_bytes: int
+    static_shared: int
+    max_threads: int | None
+    warp_size: int
+    spills: int | None = None
+    scalar_spills: int | None = None
+    code: tuple[bytes, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """`compare_and_swap` is counted because compilers build from it the floating-point atomics that a GPU lacks."""
+
+    total: int = 0
+    matrix: int = 0
+    float_atomic: int = 0
+    compare_and_swap: int = 0

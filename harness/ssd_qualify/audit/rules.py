@@ -1,0 +1,58 @@
+"""What a code object must satisfy. Each function returns the rules that it breaks, in words."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from ..bundle import Json
+from .code_object import CodeObject, Instructions
+
+
+def packed_layout(code: Json) -> list[list[int]]:
+    return [[field["offset"], field["size"]] for field in code["layout"]]
+
+
+def layout_problems(code: Json, parameters: Sequence[Sequence[int]]) -> list[str]:
+    for index, (packed, expected) in enumerate(itertools.zip_longest(packed_layout(code), map(list, parameters))):
+        if packed is None or expected is None:
+            return [f"{len(code['layout'])} parameters are packed, but the kernel takes {len(parameters)}"]
+        if packed != expected:
+            name = code["layout"][index]["name"]
+            return [f"{name} is packed at (offset, size) {tuple(packed)}, but the kernel reads {tuple(expected)}"]
+    return []
+
+
+def cap_problems(route: Json, code: Json, registers: int, local_bytes: int) -> list[str]:
+    """A twin's tiles were chosen for another GPU, so its resources are only recorded."""
+    used = {"registers": (registers, route["max_registers"]), "local bytes": (local_bytes, route["max_local_bytes"])}
+    over = [f"it uses {count} {what}, above its cap of {cap}" for what, (count, cap) in used.items() if count > cap]
+    return [] if code["twin"] else over
+
+
+def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: Instructions) -> list[str]:
+    shared = code["shared"] + read.static_shared
+    rules = {
+        f"it is code for {read.target}": read.target.removeprefix("sm_") != target["arch"],
+        f"its warps have {read.warp_size} lanes, not {target['warp_size']}": read.warp_size != target["warp_size"],
+        f"it is launched with {code['threads']} threads, but allows {read.max_threads}": (
+            read.max_threads is not None and code["threads"] > read.max_threads
+        ),
+        f"it needs {shared} bytes of shared memory, above {target['shared_limit']}": shared > target["shared_limit"],
+        f"it spills {read.spills} registers, and declares no local memory": (
+            bool(read.spills) and not route["max_local_bytes"] and not code["twin"]
+        ),
+        "it holds no instruction": not counts.total,
+        "it claims matrix units, but holds no matrix instruction": (
+            route["matrix_units"] and target["matrix_units"] and not counts.matrix
+        ),
+        f"it holds {counts.float_atomic} floating-point atomics": counts.float_atomic,
+        f"it holds {counts.compare_and_swap} compare-and-swaps, which may be floating-point atomics": (
+            counts.compare_and_swap
+        ),
+    }
+    return [
+        *(text for text, broken in rules.items() if broken),
+        *layout_problems(code, read.parameters),
+        *cap_problems(route, code, read.registers, read.local_bytes),
+    ]

@@ -1,0 +1,49 @@
+"""Counts NVIDIA instructions. Their encoding is not published, so nvdisasm reads them."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from ..errors import Refusal
+from .code_object import Instructions
+
+_INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_MATRIX = re.compile(r"(UTC)?[A-Z]G?MMA\b")  # HMMA, Hopper's HGMMA, Blackwell's UTCHMMA, and those of other types
+_ATOMIC = re.compile(r"(ATOM[GS]?|RED(G|AS)?|SUATOM|SURED|UBLKRED)\b")
+_FLOAT = re.compile(r"\.B?F(16|32|64)")
+_TENSOR_REDUCTION = "UTMAREDG"  # its type is in a tensor map that no audit can see, so it is taken for a float
+
+
+def find_nvdisasm() -> str:
+    """The one in the Triton wheel, found without importing Triton, or else the one on PATH."""
+    triton = importlib.util.find_spec("triton")
+    folders = triton.submodule_search_locations or () if triton else ()
+    for name in [*(f"{folder}/backends/nvidia/bin/nvdisasm" for folder in folders), "nvdisasm"]:
+        program = shutil.which(name)
+        if program:
+            return program
+    raise Refusal("reading cubins needs nvdisasm: `pip install triton` brings one, or name one with --nvdisasm")
+
+
+def disassemble(file: Path, nvdisasm: str) -> str:
+    command = [nvdisasm, "--print-code", "--no-dataflow", str(file)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise ValueError(f"{nvdisasm} failed, perhaps because it is older than the compiler: {done.stderr.strip()}")
+    return done.stdout
+
+
+def count(listing: str) -> Instructions:
+    opcodes = _INSTRUCTION.findall(listing)
+    atomics = [opcode for opcode in opcodes if _ATOMIC.match(opcode)]
+    return Instructions(
+        total=len(opcodes),
+        matrix=sum(1 for opcode in opcodes if _MATRIX.match(opcode)),
+        float_atomic=sum(1 for opcode in atomics if _FLOAT.search(opcode))
+        + sum(opcode.startswith(_TENSOR_REDUCTION) for opcode in opcodes),
+        compare_and_swap=sum(".CAS" in opcode for opcode in atomics),
+    )

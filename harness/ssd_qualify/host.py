@@ -1,0 +1,119 @@
+"""What this host can run: a GPU that torch can use, or the interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .bundle import Json, Variant, torch_backend
+from .errors import Refusal
+
+ROOT = Path("/")
+_PCI_VENDORS = {"0x10de": "cuda", "0x1002": "rocm"}
+_PCI_CLASSES = ("0x03", "0x12")  # display controllers and processing accelerators
+_DRIVER_FILES = {"cuda": ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1"), "rocm": ("dev/kfd",)}
+_DRIVER_VERSIONS = {"cuda": "proc/driver/nvidia/version", "rocm": "sys/module/amdgpu/version"}
+_VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
+_HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_MAX_JOBS = 12  # processes take turns on a GPU, so more of them only queue
+_BYTES_PER_JOB = 4 << 30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    backend: str
+    name: str
+    architecture: str  # "9.0", or "gfx942"
+    processors: int
+    memory_bytes: int
+
+
+def find_gpu() -> Gpu | None:
+    """Torch's first GPU, or None on a host that has none. A GPU that torch cannot use is refused."""
+    import torch
+
+    backend = torch_backend()
+    if torch.cuda.is_available():
+        found = torch.cuda.get_device_properties(0)
+        architecture = found.gcnArchName.split(":")[0] if backend == "rocm" else f"{found.major}.{found.minor}"
+        return Gpu(backend, found.name, architecture, found.multi_processor_count, found.total_memory)
+    present = backends_present()
+    if not present:
+        return None
+    if backend in present and (torch.version.hip or torch.version.cuda):
+        hidden = [f"{name}={os.environ[name]!r}" for name in _HIDING_VARIABLES if name in os.environ]
+        advice = (
+            f"{hidden[0]} may hide it" if hidden else "install or update its driver, and give this user access to it"
+        )
+    else:
+        backend = min(present)
+        advice = torch_advice(backend)
+    raise Refusal(f"this host has an {_VENDORS[backend]} GPU that torch {torch.__version__} cannot use: {advice}")
+
+
+def torch_advice(backend: str) -> str:
+    platform = "ROCm" if backend == "rocm" else "CUDA"
+    return f"install a {platform} build of torch 2.8 or later for this GPU (https://pytorch.org/get-started/locally/)"
+
+
+def backends_present() -> set[str]:
+    """Whose GPUs the kernel shows, with or without a driver."""
+    present = {backend for backend, globs in _DRIVER_FILES.items() if any(any(ROOT.glob(glob)) for glob in globs)}
+    for device in ROOT.glob("sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor in _PCI_VENDORS and kind.startswith(_PCI_CLASSES):
+                present.add(_PCI_VENDORS[vendor])
+    return present
+
+
+def require_interpreter() -> None:
+    for package in ("triton", "numpy"):
+        if importlib.util.find_spec(package) is None:
+            raise Refusal(f"with no GPU the kernels run in Triton's interpreter, which needs `pip install {package}`")
+
+
+def target_of(gpu: Gpu, variants: dict[str, Variant]) -> str:
+    """The target whose code this GPU loads. Every launch is later held to this answer."""
+    # All of compute capability 8 loads sm_80 code.
+    arch = "80" if gpu.architecture.startswith("8.") else gpu.architecture.replace(".", "")
+    for name, target in variants[gpu.backend].targets.items() if gpu.backend in variants else ():
+        if target["arch"] == arch:
+            return name
+    built = ", ".join(name for variant in variants.values() for name in variant.targets)
+    raise Refusal(
+        f"the bundle has no prebuilt code for {gpu.name} ({gpu.architecture}), only for {built}. Its routes would "
+        "be compiled on first use (jit), which is never qualified; `nix build .#all` covers more GPUs"
+    )
+
+
+def driver_of(gpu: Gpu) -> Json:
+    """The kernel driver's version and the newest API that it serves, each None where the host does not say."""
+    import torch
+
+    version = None
+    with contextlib.suppress(OSError):
+        found = re.search(r"\b\d+\.\d+(\.\d+)*", (ROOT / _DRIVER_VERSIONS[gpu.backend]).read_text())
+        version = found[0] if found else None
+    if gpu.backend == "rocm":
+        return {"version": version, "api": f"HIP {torch.version.hip}"}
+    number = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    api = f"CUDA {number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
+    return {"version": version, "api": api}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def default_jobs(gpu: Gpu | None) -> int:
+    if gpu is None:
+        return min(cores(), _MAX_JOBS)
+    return max(1, min(cores() * 3 // 4, _MAX_JOBS, gpu.memory_bytes // _BYTES_PER_JOB))

@@ -1,0 +1,120 @@
+"""Writes output files together or not at all, and never over an existing file."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from .errors import Refusal
+
+_NIX_STORE = Path("/nix/store")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_MAX_NAME = 255
+
+
+def check_outputs(*paths: Path) -> None:
+    """Refuse now what `publish` would fail on later. Nothing is left behind; missing folders are fine."""
+    resolved = [Path(os.path.realpath(path)) for path in paths]
+    for path, real in zip(paths, resolved, strict=True):
+        if any(len(os.fsencode(part)) > _MAX_NAME for part in real.parts):
+            raise Refusal(f"{path} has a name longer than {_MAX_NAME} bytes")
+        if real.is_relative_to(_NIX_STORE):
+            raise Refusal(f"{path} is in the Nix store, which must stay as it was built; choose another path")
+        if real.is_dir():
+            raise Refusal(f"{path} is a folder; name a new file")
+        if os.path.lexists(path):
+            raise Refusal(f"{path} exists, and is never overwritten; choose a new path")
+        if sum(other.is_relative_to(real) for other in resolved) > 1:
+            raise Refusal(f"the outputs must be distinct files, but {path} is used twice")
+        folder = next(parent for parent in real.parents if os.path.lexists(parent))
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise Refusal(f"{path} cannot be written: {folder}: {error.strerror}") from error
+
+
+def publish(files: Mapping[Path, Iterable[bytes]]) -> None:
+    """Stage and sync every file beside its place, then link them all in, in order."""
+    staged: dict[Path, Path] = {}
+    with contextlib.ExitStack() as undo:
+        try:
+            for path, pieces in files.items():
+                _make_folders(path.absolute().parent, undo)
+                staged[path] = path.with_name(f".ssd-qualify-{secrets.token_hex(8)}.tmp")
+                with staged[path].open("xb") as file:
+                    file.writelines(pieces)
+                    file.flush()
+                    os.fsync(file.fileno())
+            with _uninterrupted():
+                for path, temporary in staged.items():
+                    _link(temporary, path)
+                    undo.callback(path.unlink)
+                for folder in {path.parent for path in staged}:
+                    _sync_folder(folder)
+                undo.pop_all()
+        except FileExistsError as error:
+            raise Refusal(f"{path} appeared meanwhile, and is never overwritten; nothing was written") from error
+        finally:
+            with _uninterrupted():
+                for temporary in staged.values():
+                    temporary.unlink(missing_ok=True)
+                undo.close()
+
+
+def _make_folders(folder: Path, undo: contextlib.ExitStack) -> None:
+    for missing in reversed([folder, *folder.parents]):
+        if not missing.exists():
+            missing.mkdir(exist_ok=True)
+            undo.callback(_remove_if_empty, missing)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _link(temporary: Path, path: Path) -> None:
+    """Unlike a rename, a link fails if the name is taken. Where there are no links, the name is claimed first."""
+    try:
+        os.link(temporary, path)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        path.touch(exist_ok=False)
+        temporary.replace(path)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. A signal mask would not do: torch's threads would take the signal."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])

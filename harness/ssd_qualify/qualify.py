@@ -1,0 +1,136 @@
+"""One qualification, from provenance to the two documents that record it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import abi_proof, host, provenance, sanitizer, tasks
+from .bundle import Json, Variant, read_variants
+from .errors import Refusal
+from .evidence import Evidence
+from .progress import Progress
+from .results import Result, held_to_manifest
+from .runner import Runner
+from .selection import Request, Selection, select
+from .worker import Fault
+
+if TYPE_CHECKING:
+    from .checks import Case
+
+_TIMEOUTS = {"quick": 90.0, "full": 120.0, "sanitizer": 600.0, "interpreter": 600.0}
+
+
+def qualify(request: Request, progress: Progress) -> Evidence:
+    began = time.monotonic()
+    record = provenance.prove(request.bundle)
+    progress.say(f"{record.store_path} has its recorded NAR hash ({record.basis})")
+    variants = read_variants(Path(record.store_path))
+    selection = select(request, variants)
+    sanitized, gpu = selection.suite == "sanitizer", selection.gpu
+    if sanitized:
+        sanitizer.find_program()
+    jobs = max(1, min(request.jobs or host.default_jobs(gpu), sum(not case.exclusive for case in selection.cases)))
+    timeout = request.timeout or _TIMEOUTS[selection.suite]
+    threads = max(1, host.cores() // jobs)
+    if gpu:  # `kernels` picks the variant, as it does for a user
+        setup = tasks.Setup({gpu.backend: Path(record.store_path)}, "cuda:0", threads)
+    else:
+        setup = tasks.Setup({backend: variant.path for backend, variant in variants.items()}, "cpu", threads)
+    where = f"{gpu.name} ({selection.target})" if gpu else "Triton's interpreter, with no GPU"
+    progress.say(f"{selection.suite} suite on {where}: {len(selection.routes)} routes, {jobs} workers")
+
+    with Runner(setup, 1 if sanitized else jobs, timeout) as runner:
+        started = runner.start()
+        for backend, module in started["modules"].items():
+            provenance.check_module(variants[backend], module)
+            _check_table(variants[backend], module["table"])
+        evidence = Evidence(request, record, variants, selection, started, jobs)
+        evidence.abi = _prove_abi(runner, selection, variants)
+        if not sanitized:
+            evidence.results = _run_cases(runner, selection, variants, progress, "cases")
+    if sanitized:
+        _sanitize(evidence, setup, timeout, progress)
+    provenance.check_unchanged(record)
+    evidence.seconds = time.monotonic() - began
+    return evidence
+
+
+def _check_table(variant: Variant, table: list[Json]) -> None:
+    """The manifest decides what is qualified, so it must hold all that the loaded module can select."""
+    declared = {
+        (route["name"], target)
+        for route in table
+        for target in (*route["targets"], *route["twin_on"])
+        if target in variant.targets
+    }
+    built = {(name, target) for name, route in variant.routes.items() for target in route["objects"]}
+    if declared != built:
+        name, target = min(declared ^ built)
+        raise Refusal(f"the route table and the manifest of {variant.path} disagree about {name} on {target}")
+
+
+def _prove_abi(runner: Runner, selection: Selection, variants: dict[str, Variant]) -> list[Json]:
+    if selection.gpu is None:
+        return [
+            abi_proof.prove_route(variant, route, target, None)
+            for variant in variants.values()
+            for name, route in variant.routes.items()
+            if name in selection.routes
+            for target in route["objects"]
+        ]
+    entries, variant = [], variants[selection.gpu.backend]
+    for name, route in selection.routes.items():
+        try:
+            live = runner.call(tasks.inspect, variant.backend, name)
+        except Fault as fault:
+            live = {"error": str(fault)}
+        entries.append(abi_proof.prove_route(variant, route, selection.target, live))
+    return entries
+
+
+def _run_cases(
+    runner: Runner, selection: Selection, variants: dict[str, Variant], progress: Progress, label: str
+) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    routes = {backend: variant.routes for backend, variant in variants.items()}
+
+    def report(case: Case, result: Result) -> None:
+        results[case.id] = held_to_manifest(
+            result, case.route, routes[selection.backends[case.route]], selection.target
+        )
+        progress.advance(case, results[case.id])
+
+    with progress.counting(label, len(selection.cases)):
+        runner.run(selection.cases, selection.backends, report)
+    return results
+
+
+def _sanitize(evidence: Evidence, setup: tasks.Setup, timeout: float, progress: Progress) -> None:
+    """Every case runs under each tool, and passes only if it does under all, with the same bits."""
+    selection, target = evidence.selection, evidence.selection.target
+    entries = sorted({route["objects"][target]["entry"] for route in evidence.variants["cuda"].routes_on(target)})
+    for tool in sanitizer.TOOLS:
+        runner = sanitizer.SanitizedRunner(setup, evidence.jobs, timeout, tool, entries)
+        with ThreadPoolExecutor(1) as beside:
+            control = beside.submit(runner.control)
+            # Workers that cannot start under the tool leave logs that say why, and a verdict that is not clean.
+            results = dict.fromkeys([case.id for case in selection.cases], Result("not-run", f"{tool} did not start"))
+            with contextlib.suppress(Refusal), runner:
+                runner.start()
+                results = _run_cases(runner, selection, evidence.variants, progress, tool)
+            evidence.sanitizer[tool] = runner.verdict(control.result())
+        progress.say(f"{tool}: {evidence.sanitizer[tool]['verdict']}")
+        for name, result in results.items():
+            evidence.results[name] = _merged(evidence.results.get(name, result), result)
+
+
+def _merged(first: Result, second: Result) -> Result:
+    if first.status == second.status == "pass" and first.digest != second.digest:
+        return first.failed("its bits differ from one sanitizer tool to the next")
+    worst = max(first, second, key=lambda result: ("pass", "skip", "not-run", "fail").index(result.status))
+    return replace(worst, microseconds=None)  # an instrumented kernel's time means nothing

@@ -1,0 +1,34 @@
+"""Plain-text tables and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
+    return str(value)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Columns of numbers are set to the right."""
+    body = [list(row) for row in rows]
+    lines = [list(header), *([cell(value) for value in row] for row in body)]
+    for column in range(len(header)):
+        width = max(len(line[column]) for line in lines)
+        numeric = all(row[column] is None or isinstance(row[column], int | float) for row in body)
+        for line in lines:
+            line[column] = line[column].rjust(width) if numeric else line[column].ljust(width)
+    return "\n".join("  ".join(line).rstrip() for line in lines)

@@ -1,0 +1,130 @@
+"""Carries a bundle to a GPU host that has no Nix.
+
+An export is one NAR, optionally in xz, of a folder with two entries: `bundle`, the store entry, and `narinfo`,
+its store path and NAR hash. So `nix-store --restore` unpacks it too.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import lzma
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from . import nar, provenance
+from .bundle import read_variants
+from .errors import Refusal
+from .provenance import Record
+from .publish import check_outputs, publish
+
+_XZ_MAGIC = b"\xfd7zXZ\0"
+_XZ_PRESET = 2  # a few seconds; higher presets take several times as long and gain little on machine code
+
+
+def export_bundle(bundle: Path, output: Path) -> Record:
+    check_outputs(output)
+    record = provenance.prove(bundle)
+    pieces = nar.dump({"bundle": Path(record.store_path), "narinfo": record.narinfo()})
+    publish({output: pieces if output.suffix == ".nar" else _compressed(pieces)})
+    return record
+
+
+def _compressed(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = lzma.LZMACompressor(preset=_XZ_PRESET)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
+
+
+def import_bundle(archive: Path, link: Path, expected_hash: str | None = None) -> Record:
+    """Restore the entry under the store, record its hash, and point `link` at it."""
+    if not archive.is_file():
+        raise Refusal(f"{archive} is not a file; `ssd-qualify export` writes one")
+    if not link.is_symlink() and link.exists():
+        raise Refusal(f"{link} exists and is not a symbolic link; choose another with --link")
+    if not link.absolute().parent.is_dir() or link.absolute().parent.resolve().is_relative_to(provenance.STORE):
+        raise Refusal(f"the link {link} needs an existing folder outside {provenance.STORE}")
+    expected = parse_hash(expected_hash) if expected_hash else None
+    # It is checked outside the store, so that a bad archive leaves not even an empty /nix behind.
+    with tempfile.TemporaryDirectory(prefix="ssd-qualify-") as scratch:
+        unpacked = Path(scratch) / "archive"
+        try:
+            record = _unpack(archive, unpacked, expected)
+        except Refusal as refusal:
+            raise Refusal(f"{archive} was not imported: {refusal}") from refusal
+        try:
+            _install(unpacked / "bundle", record)
+        except PermissionError as error:
+            raise Refusal(f"importing needs to write {error.filename}; run it as root, or own /nix") from error
+    link.unlink(missing_ok=True)
+    link.symlink_to(record.store_path)
+    return record
+
+
+def parse_hash(text: str) -> str:
+    """A SHA-256 in any of Nix's spellings (base 32, hexadecimal, SRI), as `nar.hash_of` spells it."""
+    value = re.sub(r"^sha256[:-]", "", text.strip())
+    if re.fullmatch(r"[0-9a-df-np-sv-z]{52}", value):
+        return f"sha256:{value}"
+    if re.fullmatch(r"[0-9a-fA-F]{64}", value):
+        return nar.spell_hash(bytes.fromhex(value))
+    if re.fullmatch(r"[A-Za-z0-9+/]{43}=", value):
+        return nar.spell_hash(base64.b64decode(value))
+    raise Refusal(f"{text!r} is not a SHA-256; give the NAR hash that `ssd-qualify export` printed")
+
+
+def _unpack(archive: Path, folder: Path, expected: str | None) -> Record:
+    with archive.open("rb") as file:
+        is_xz = file.read(len(_XZ_MAGIC)) == _XZ_MAGIC
+    try:
+        with lzma.open(archive) if is_xz else archive.open("rb") as stream:
+            nar.restore(stream, folder)
+    except EOFError as error:
+        raise Refusal("it ends early: the file is truncated") from error
+    except lzma.LZMAError as error:
+        raise Refusal(f"it is damaged: {error}") from error
+    if not (folder / "narinfo").is_file() or sorted(os.listdir(folder)) != ["bundle", "narinfo"]:
+        raise Refusal("it is a Nix archive, but not one that `ssd-qualify export` wrote")
+    record = Record.from_narinfo((folder / "narinfo").read_bytes())
+    name = Path(record.store_path).name
+    if record.store_path != str(provenance.STORE / name) or not provenance.ENTRY_NAME.fullmatch(name):
+        raise Refusal(f"it names {record.store_path}, which is not an entry of {provenance.STORE}")
+    found = nar.hash_of(folder / "bundle")
+    if found != record.nar_hash:
+        raise Refusal(f"it is damaged: its contents have the NAR hash {found}, but it records {record.nar_hash}")
+    if expected and found != expected:
+        raise Refusal(f"its NAR hash is {found}, not the expected {expected}")
+    read_variants(folder / "bundle")
+    return record
+
+
+def _install(tree: Path, record: Record) -> None:
+    entry = Path(record.store_path)
+    record_file = provenance.import_record_path(entry)
+    if record_file.exists() and Record.from_narinfo(record_file.read_bytes()).nar_hash != record.nar_hash:
+        raise Refusal(f"{record_file} records another hash for {entry}; remove both to import this archive")
+    with contextlib.ExitStack() as undo:
+        if not os.path.lexists(entry):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            staging = Path(tempfile.mkdtemp(dir=entry.parent, prefix=".import-"))
+            undo.callback(_remove, staging)
+            shutil.copytree(tree, staging, dirs_exist_ok=True)
+            for folder, _, _ in os.walk(staging):
+                os.chmod(folder, 0o555)
+            staging.rename(entry)
+            undo.callback(_remove, entry)
+        elif nar.hash_of(entry) != record.nar_hash:
+            raise Refusal(f"{entry} exists with other contents; remove it to import this archive")
+        if not record_file.exists():
+            publish({record_file: [record.narinfo()]})
+        undo.pop_all()
+
+
+def _remove(tree: Path) -> None:
+    for folder, _, _ in os.walk(tree):
+        os.chmod(folder, 0o755)
+    shutil.rmtree(tree, ignore_errors=True)
