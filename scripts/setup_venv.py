@@ -16,7 +16,8 @@ TORCH_WITHOUT_GPU = "torch==2.13.0"
 DESCRIBE_TORCH = """
 import json, pathlib, torch
 backend = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
-print(json.dumps({"version": torch.__version__, "backend": backend, "site": str(pathlib.Path(torch.__file__).parents[1])}))
+site = str(pathlib.Path(torch.__file__).parents[1])
+print(json.dumps({"version": torch.__version__, "backend": backend, "site": site}))
 """
 
 

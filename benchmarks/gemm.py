@@ -1,0 +1,66 @@
+"""Times gemm beside torch.matmul (cuBLAS or hipBLASLt) at the same precision."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+from . import runner, timing
+from .correctness import relative_error
+from .workloads import DTYPES, GEMMS, Gemm
+
+TOLERANCE = {"bf16": 1e-2, "tf32": 3e-3, "fp32": 2e-5}
+
+
+def measure(bundle: Path, workload: Gemm) -> runner.Json:
+    torch.manual_seed(0)
+    op, m, k, n = workload.op, workload.m, workload.k, workload.n
+    tf32 = workload.dtype == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    dtype = DTYPES["fp32" if tf32 else workload.dtype]
+    a = torch.randn((k, m) if op == "tn" else (m, k), device=timing.DEVICE, dtype=dtype)
+    b = torch.randn((n, k) if op == "nt" else (k, n), device=timing.DEVICE, dtype=dtype)
+    left, right = a.T if op == "tn" else a, b.T if op == "nt" else b
+    gemm = runner.load(bundle).gemm
+    calls = {"ours": lambda: gemm(a, b, op=op, precision="tf32" if tf32 else "exact"), "peer": lambda: left @ right}
+    replays = {name: timing.Replay(call) for name, call in calls.items()}
+    exact = left.double() @ right.double()
+    errors = {name: relative_error(replay(), exact) for name, replay in replays.items()}
+    if not all(error < TOLERANCE[workload.dtype] for error in errors.values()):
+        raise AssertionError(f"errors against float64 are {errors}")
+    times = timing.gpu_ms(replays)
+    return {
+        name: {
+            "ms": ms,
+            "tflops": 2e-9 * m * k * n / ms,
+            "host_us": timing.host_us(calls[name]),
+            "off_by": errors[name],
+        }
+        for name, ms in times.items()
+    } | {"speedup": times["peer"] / times["ours"]}
+
+
+def describe(row: runner.Json) -> str:
+    sides = (
+        f"{row[name]['ms']:9.4f}{row[name]['tflops']:9.1f}{row[name]['host_us']:9.0f}" for name in ("ours", "peer")
+    )
+    return "".join(sides) + f"{row['speedup']:9.2f}"
+
+
+def main() -> int:
+    given = runner.parser(__doc__, "gemm").parse_args()
+    workloads = runner.choose(GEMMS, GEMMS, given.only)
+    report, worker = runner.Report(given), runner.Worker(given.timeout)
+    columns = ("ours ms", "TFLOP/s", "host µs", "peer ms", "TFLOP/s", "host µs", "speed-up")
+    print(f"{'dtype-op-MxKxN':<26}" + "".join(f"{column:>9}" for column in columns), flush=True)
+    try:
+        for workload in workloads:
+            report.add(workload, worker.run(measure, given.bundle, workload), describe)
+    finally:
+        worker.close()
+    return int(report.failures > 0)
+
+
+if __name__ == "__main__":
+    runner.exit_with(main)

@@ -1,0 +1,128 @@
+"""mamba_ssm's scan, and a way to pay for its autotuning in seconds and not in minutes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import json
+import math
+import multiprocessing
+import os
+import sys
+import time
+import types
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from ssd_qualify.errors import Refusal
+
+CHUNK_SIZES = (128, 256)
+TUNING_MS = 20  # for each candidate; Triton's default is 100
+
+_pending: list[dict[str, Any]] = []  # forked workers inherit it, so nothing needs to pickle
+
+
+def location() -> list[str]:
+    spec = importlib.util.find_spec("mamba_ssm")
+    if spec is None or not spec.submodule_search_locations:
+        raise Refusal("mamba_ssm is not on Python's path. benchmarks/README.md says how to get it; or pass --no-peer")
+    return list(spec.submodule_search_locations)
+
+
+@functools.cache
+def scan() -> Callable[..., Any]:
+    """The package's `__init__` imports a compiled extension that its scan does not use, so it is skipped."""
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+    from triton.testing import do_bench
+
+    package = types.ModuleType("mamba_ssm")
+    package.__path__ = location()
+    sys.modules["mamba_ssm"] = package
+    module = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
+    for tuner in _autotuners():
+        tuner.do_bench = functools.partial(do_bench, warmup=TUNING_MS / 4, rep=TUNING_MS)
+    function: Callable[..., Any] = module.mamba_chunk_scan_combined
+    return function
+
+
+def skip_tuning() -> None:
+    """Leave each kernel its smallest tile, where speed does not matter."""
+    scan()
+    for tuner in _autotuners():
+        tuner.configs = [min(tuner.configs, key=lambda config: math.prod(config.kwargs.values()))]
+
+
+def _autotuners() -> list[Any]:
+    from triton.runtime import Autotuner
+
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("mamba_ssm.")]
+    found = {id(value): value for module in modules for value in vars(module).values() if isinstance(value, Autotuner)}
+    return list(found.values())
+
+
+def precompile(calls: Iterable[Callable[[], Any]]) -> None:
+    """Compile into Triton's disk cache, on every core, the kernels that these calls would compile one by one."""
+    start = time.monotonic()
+    _pending[:] = _record(calls)
+    if not _pending:
+        return
+    from triton.runtime import driver
+    from triton.runtime.cache import triton_key
+
+    triton_key()  # slow, and the workers inherit it
+    work = functools.partial(_compile, driver.active.get_current_target())
+    with ProcessPoolExecutor(
+        min(len(_pending), len(os.sched_getaffinity(0))), multiprocessing.get_context("fork")
+    ) as pool:
+        problems = [problem for problem in pool.map(work, range(len(_pending))) if problem]
+    print(f"  compiled {len(_pending) - len(problems)} of mamba_ssm's kernels in {time.monotonic() - start:.0f} s")
+    if problems:
+        print(f"  {len(problems)} are left to its autotuner; the first: {problems[0]}")
+
+
+def _record(calls: Iterable[Callable[[], Any]]) -> list[dict[str, Any]]:
+    """Make the calls with compiling and tuning turned off. Their results are garbage, and leave no trace."""
+    from triton import knobs
+
+    requests = {}
+
+    def instead_of_compiling(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
+        requests[fn.name, str(compile["key"])] = {**compile, "function": fn.jit_function}
+        return True
+
+    def instead_of_timing(launch: Callable[[], None], quantiles: Any) -> list[float]:
+        launch()
+        return [1.0, 1.0, 1.0]
+
+    scan()
+    saved = [(tuner, dict(tuner.cache), tuner.cache_results, tuner.do_bench) for tuner in _autotuners()]
+    knobs.runtime.jit_cache_hook = instead_of_compiling
+    try:
+        for tuner, *_ in saved:
+            tuner.cache_results, tuner.do_bench = False, instead_of_timing
+        for call in calls:
+            call()
+    finally:
+        knobs.runtime.jit_cache_hook = None
+        for tuner, *state in saved:
+            tuner.cache, tuner.cache_results, tuner.do_bench = state
+    return list(requests.values())
+
+
+def _compile(target: Any, index: int) -> str | None:
+    """Runs in a forked worker, which never touches the GPU."""
+    import triton
+    from triton.compiler import ASTSource
+
+    request = _pending[index]
+    options = json.loads(request["specialization_data"])["options"]
+    options = {name: tuple(value) if isinstance(value, list) else value for name, value in options.items()}
+    source = ASTSource(request["function"], request["signature"], request["constants"], request["configs"][0])
+    try:
+        kernel = triton.compile(source, target=target, options=options)
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)  # a C compiler's work, also cached
+    except Exception as error:
+        return repr(error)[:300]
+    return None

@@ -1,0 +1,78 @@
+"""GPU time, host time and memory, measured the same way for every contender."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+DEVICE = torch.device("cuda")
+FLUSH_BYTES = 256 << 20  # several times any L2
+COPY_BYTES = 1 << 30
+ROUNDS, REPLAYS = 4, 4
+HOST_CALLS = 15  # few enough that the launch queue never fills
+
+
+class Replay:
+    """A call captured in a CUDA graph. Calling this replays it, and returns the tensors that it writes."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        call()  # loading, compiling and autotuning cannot be captured
+        torch.cuda.synchronize()
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._result = call()
+
+    def __call__(self) -> Any:
+        self._graph.replay()
+        return self._result
+
+
+def gpu_ms(replays: Mapping[str, Replay]) -> dict[str, float]:
+    """Median times with L2 flushed. Rounds go A B B A, since a GPU slows as it warms."""
+    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=DEVICE)
+    events: dict[str, list[Any]] = {name: [] for name in replays}
+    for name in [*replays, *reversed(list(replays))] * ROUNDS:
+        for _ in range(REPLAYS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.zero_()
+            start.record()
+            replays[name]()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {name: statistics.median(start.elapsed_time(end) for start, end in pairs) for name, pairs in events.items()}
+
+
+def host_us(call: Callable[[], Any]) -> float:
+    """The median time for an eager call to return, with no wait for the GPU."""
+    seconds = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        for _ in range(HOST_CALLS):
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return statistics.median(seconds) * 1e6
+
+
+def peak_bytes(call: Callable[[], Any]) -> int:
+    """The most that an eager call holds beyond its inputs. That includes its results."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@functools.cache
+def copy_bytes_per_second() -> float:
+    """Bytes read plus bytes written by a large copy."""
+    source = torch.randn(COPY_BYTES // 4, device=DEVICE)
+    copy = torch.empty_like(source)
+    # Not copy_: a graph runs that on the copy engines, which are slower than a kernel.
+    return 2 * COPY_BYTES / (gpu_ms({"copy": Replay(lambda: torch.neg(source, out=copy))})["copy"] * 1e-3)

@@ -1,0 +1,150 @@
+"""Every workload, declared once, and its random inputs."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """
+    packed:   the lengths of the sequences in a packed row, marked by seq_idx, and by cu_seqlens too if `offsets`.
+    strided:  x, B, C and dt are slices of one projection, as a Mamba-2 layer makes them.
+    gated:    with z and initial_states.
+    """
+
+    name: str
+    batch: int
+    length: int
+    heads: int
+    groups: int = 1
+    headdim: int = 64
+    dstate: int = 128
+    dtype: str = "bf16"
+    packed: tuple[int, ...] = ()
+    offsets: bool = True
+    strided: bool = False
+    gated: bool = False
+
+    @property
+    def x_bytes(self) -> int:
+        return self.batch * self.length * self.heads * self.headdim * DTYPES[self.dtype].itemsize
+
+    def least_bytes(self, backward: bool) -> int:
+        """Forward reads x, B, C and dt and writes y. Backward reads them again, and y's gradient, and writes theirs."""
+        others = self.batch * self.length * (2 * self.groups * self.dstate + self.heads) * DTYPES[self.dtype].itemsize
+        inputs = self.x_bytes + others
+        return 3 * inputs + 2 * self.x_bytes if backward else inputs + self.x_bytes
+
+    def inputs(self, device: torch.device, seed: int = 0) -> Inputs:
+        """Keyword arguments of the scan. A is in [-16, -1], and step sizes are in [0.001, 0.1]."""
+        generator = torch.Generator(device).manual_seed(seed)
+        rows = (self.batch, self.length)
+
+        def normal(*shape: int, dtype: torch.dtype = DTYPES[self.dtype]) -> torch.Tensor:
+            return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+        def uniform(low: float, high: float) -> torch.Tensor:
+            return torch.empty(self.heads, device=device).uniform_(low, high, generator=generator)
+
+        widths = [self.heads * self.headdim, self.groups * self.dstate, self.groups * self.dstate, self.heads]
+        if self.strided:
+            _, x, B, C, dt = normal(*rows, widths[0] + sum(widths)).split([widths[0], *widths], dim=-1)
+        else:
+            x, B, C, dt = (normal(*rows, width) for width in widths)
+        inputs = {
+            "x": x.unflatten(-1, (self.heads, self.headdim)),
+            "dt": dt.uniform_(-math.log(2), math.log(2), generator=generator),
+            "A": uniform(-16, -1),
+            "B": B.unflatten(-1, (self.groups, self.dstate)),
+            "C": C.unflatten(-1, (self.groups, self.dstate)),
+            "D": normal(self.heads, dtype=torch.float32),
+            "dt_bias": uniform(math.log(0.002), math.log(0.05)).exp().expm1().log(),
+            "dt_softplus": True,
+        }
+        if self.gated:
+            inputs["z"] = normal(*rows, self.heads, self.headdim)
+            inputs["initial_states"] = normal(self.batch, self.heads, self.headdim, self.dstate)
+        if self.packed:
+            lengths = torch.tensor(self.packed)
+            inputs["seq_idx"] = torch.repeat_interleave(lengths)[None].to(device, torch.int32)
+            if self.offsets:
+                inputs["cu_seqlens"] = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).to(device, torch.int32)
+        return inputs
+
+
+def _uneven(total: int, count: int) -> tuple[int, ...]:
+    cuts = sorted(random.Random(0).sample(range(1, total), count - 1))
+    return tuple(end - start for start, end in pairwise([0, *cuts, total]))
+
+
+MODELS = (
+    Scan("130m", 8, 2048, 24),
+    Scan("2.7b-4k", 4, 4096, 80),
+    Scan("2.7b-2k", 16, 2048, 80),
+    Scan("2.7b-32k", 1, 32768, 80),
+    Scan("grouped-8k", 2, 8192, 128, groups=8),
+    Scan("single-2k", 1, 2048, 80),
+)
+
+_BASE = MODELS[1]
+_PACKED = Scan("packed-64", 1, 32768, 80, packed=_uneven(32768, 64))
+SHAPES = (
+    replace(_BASE, name="ragged-4001", length=4001),
+    replace(_BASE, name="ragged-1000", batch=16, length=1000),
+    replace(_BASE, name="strided", strided=True),
+    _PACKED,
+    replace(_PACKED, name="packed-64-seq_idx", offsets=False),
+    Scan("24-heads-64k", 1, 65536, 24),
+    replace(_BASE, name="fp16", dtype="fp16"),
+    *(
+        replace(_BASE, name=f"p{headdim}-n{dstate}", heads=5120 // headdim, headdim=headdim, dstate=dstate)
+        for headdim, dstate in ((64, 64), (64, 256), (128, 64), (128, 128), (128, 256))
+    ),
+)
+
+LENGTHS = tuple(Scan(f"length-{k}k", 1, k * 1024, 80) for k in (32, 64, 160, 320))
+
+ACCURACY = tuple(
+    replace(workload, name=f"{workload.name}-{dtype}", dtype=dtype)
+    for dtype in DTYPES
+    for workload in (
+        Scan("plain-2048", 1, 2048, 16, groups=2),
+        Scan("gated-257", 2, 257, 16, groups=2, gated=True),
+        Scan("packed", 1, 2100, 16, groups=2, packed=(500, 700, 900)),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`dtype` may also be "tf32": float32 operands on matrix units."""
+
+    op: str
+    m: int
+    k: int
+    n: int
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.dtype}-{self.op}-{self.m}x{self.k}x{self.n}"
+
+
+_PROJECTIONS = ((2560, 10576), (5120, 2560))
+GEMMS = tuple(
+    Gemm(op, m, k, n, dtype)
+    for dtype in ("bf16", "tf32", "fp32")
+    for m, k, n in (*((m, k, n) for k, n in _PROJECTIONS for m in (1, 16, 256, 8192)), (4096, 4096, 4096))
+    for op in (("nt", "nn", "tn") if m >= 4096 else ("nt",))
+)
