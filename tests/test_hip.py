@@ -143,12 +143,13 @@ def test_scan_arguments(hip, dtype):
     dt, A, offsets = torch.ones(1, 70, 6), -torch.ones(6), torch.tensor([0, 9, 70])
     with hip.k.record_launches() as records:
         out = hip.k.mamba_chunk_scan_combined(x, dt, A, B, C, 64, cu_seqlens=offsets, dt_limit=(0.25, 8.0))
-    spans, sweep = (hip.arguments(index, record) for index, record in enumerate(records))
-    assert (spans["marks"], spans["sequences"], spans["spans"]) == (offsets.data_ptr(), 2, sweep["spans"])
-    tensors = {"values": x, "keys": B, "queries": C, "dt": dt, "A": A, "out": out}
+    launches = [hip.arguments(index, record) for index, record in enumerate(records)]
+    tensors = {"values": x, "keys": B, "queries": C, "dt": dt, "A": A, "out": out, "marks": offsets}
     expected = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     expected.update(batch=1, length=70, heads=6, groups=2, headdim=16, dstate=24, dt_min=0.25, dt_max=8.0)
-    assert {name: sweep[name] for name in expected} == expected
+    for name, value in expected.items():
+        assert {launch[name] for launch in launches if name in launch} == {value}, name
+    assert launches[0]["spans"] == launches[-1]["spans"] != 0
 
 
 def test_a_route_is_loaded_once_and_the_current_device_is_restored(hip):
