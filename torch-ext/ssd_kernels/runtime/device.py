@@ -33,7 +33,9 @@ def device_of(device: torch.device) -> Device:
     if device.type == "cpu" and INTERPRETING:
         return Device(-1, None, "interpreted", "sm_80", 2)
     properties = torch.cuda.get_device_properties(device)
-    target = rocm_target(properties.gcnArchName) if torch.version.hip else cuda_target(properties.major, properties.minor)
+    target = (
+        rocm_target(properties.gcnArchName) if torch.version.hip else cuda_target(properties.major, properties.minor)
+    )
     if manifest.has_target(target.name):
         return Device(device.index, target, "prebuilt", target.name, properties.multi_processor_count)
     return Device(device.index, target, "jit", portable_stand_in(target), properties.multi_processor_count)

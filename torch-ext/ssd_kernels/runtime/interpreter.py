@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,26 @@ from .compiler import triton_function
 from .route import Route, TritonSource
 
 
-def interpret(route: Route, grid: tuple[int, int, int], values: Sequence[Any]) -> None:
-    """Each value gets its declared type, as in a compiled launch. Triton would guess it from the value."""
+@functools.cache
+def _interpreter() -> Any:
+    """Triton's interpreter, mended: it gives a comparison its operands' type, so a scalar one cannot join a mask."""
     import triton.language as tl
     from triton.runtime import interpreter
 
+    builder, splat = interpreter.interpreter_builder, interpreter.interpreter_builder.create_splat
+
+    def typed_splat(kind: Any, scalar: Any) -> Any:
+        return splat(kind, interpreter.TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    builder.create_splat = typed_splat
+    return interpreter
+
+
+def interpret(route: Route, grid: tuple[int, int, int], values: Sequence[Any]) -> None:
+    """Each value gets its declared type, as in a compiled launch. Triton would guess it from the value."""
+    import triton.language as tl
+
+    interpreter = _interpreter()
     numpy = interpreter.np
     scalars = {"i32": numpy.int32, "i64": numpy.int64, "fp32": numpy.float32}
     assert isinstance(route.source, TritonSource)

@@ -1,0 +1,219 @@
+// PTX wrappers for sm_90a: barriers, the copy engine, matrix loads and warp-group products.
+// Define BF16 as 1 or 0 (fp16) first. Shared memory is addressed by its 32-bit offset.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+#if BF16
+#define HALF "bf16"
+#else
+#define HALF "f16"
+#endif
+
+// A panel is 64 rows of 64 halves. Its 16-byte pieces are swizzled, as the copy engine and wgmma expect.
+constexpr u32 PANEL = 64 * 128;
+
+DEVICE u32 in_panel(u32 row, u32 piece) { return row * 128 + ((piece ^ (row & 7)) << 4); }
+
+// ---- Numbers
+
+DEVICE float exp2_fast(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+DEVICE float reciprocal_fast(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+DEVICE float from_fp16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float2 unpack(u32 pair) {
+  if (BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  return {from_fp16(u16(pair)), from_fp16(u16(pair >> 16))};
+}
+
+// ---- Barriers
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void barrier_expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Waits until the barrier has completed its use number `use`, counted from 0.
+DEVICE void barrier_wait(u32 barrier, u32 use) {
+  asm volatile(
+      "{\n.reg .pred complete;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 complete, [%0], %1;\n"
+      "@!complete bra again;\n}" ::"r"(barrier), "r"(use & 1) : "memory");
+}
+
+// Makes this thread's ordinary shared-memory writes visible to wgmma and the copy engine.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int COUNT>
+DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+template <int COUNT>
+DEVICE void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// ---- The copy engine
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+struct Coordinates { int axis[5]; };
+
+DEVICE void load_panel(u32 panel, const TensorMap& map, const Coordinates& at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(panel), "l"(&map), "r"(barrier),
+      "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]), "r"(at.axis[4]) : "memory");
+}
+
+DEVICE void store_panel(u32 panel, const TensorMap& map, const Coordinates& at) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];\n"
+      "cp.async.bulk.commit_group;" ::"r"(panel), "l"(&map),
+      "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]), "r"(at.axis[4]) : "memory");
+}
+
+// Waits until this thread's stores have read their panels, which may then be overwritten.
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Single floats, which need no alignment, are copied by the threads themselves, in groups.
+DEVICE void copy_float(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+DEVICE void floats_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+DEVICE void floats_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory"); }
+
+// ---- Fragments
+//
+// A warp group holds a 64×64 tile as 16 pairs a thread. Pair i lies in row 16·warp + lane/4 + 8·(i%2), at
+// columns 8·(i/2) + 2·(lane%4) and the next. Accumulators (two floats a pair) and left operands (one packed
+// word a pair) share this order, so a result becomes an operand without leaving its thread.
+
+using Accumulator = float[32];
+using Fragment = u32[16];
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+DEVICE int warp_in_group() { return threadIdx.x / 32 % 4; }
+DEVICE int row_of_pair(int i) { return 16 * warp_in_group() + lane_index() / 4 + 8 * (i % 2); }
+DEVICE int column_of_pair(int i) { return 8 * (i / 2) + 2 * (lane_index() % 4); }
+
+// Where this lane points ldmatrix and stmatrix for columns 16·k to 16·k + 15 of a fragment.
+DEVICE u32 straight_address(u32 panel, int k) {
+  return panel + in_panel(16 * warp_in_group() + lane_index() % 16, 2 * k + lane_index() / 16);
+}
+
+DEVICE u32 transposed_address(u32 panel, int k) {
+  const int lane = lane_index();
+  return panel + 16 * 128 * k + in_panel(lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2);
+}
+
+DEVICE void load_straight(Fragment& f, u32 panel) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[4 * k]), "=r"(f[4 * k + 1]), "=r"(f[4 * k + 2]), "=r"(f[4 * k + 3])
+                 : "r"(straight_address(panel, k)) : "memory");
+}
+
+DEVICE void load_transposed(Fragment& f, u32 panel) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[4 * k]), "=r"(f[4 * k + 1]), "=r"(f[4 * k + 2]), "=r"(f[4 * k + 3])
+                 : "r"(transposed_address(panel, k)) : "memory");
+}
+
+DEVICE void store_transposed(const Fragment& f, u32 panel) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
+                 ::"r"(f[4 * k]), "r"(f[4 * k + 1]), "r"(f[4 * k + 2]), "r"(f[4 * k + 3]),
+                 "r"(transposed_address(panel, k)) : "memory");
+}
+
+DEVICE void store_straight(const Fragment& f, u32 panel) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+                 ::"r"(f[4 * k]), "r"(f[4 * k + 1]), "r"(f[4 * k + 2]), "r"(f[4 * k + 3]),
+                 "r"(straight_address(panel, k)) : "memory");
+}
+
+// ---- Warp-group products, all 64×64×64. They run on after the call, until `products_wait`.
+
+// Keeps the compiler from moving work on these registers across a product's start or end.
+DEVICE void pin(Accumulator& d) { UNROLL for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(d[i])::"memory"); }
+DEVICE void pin(Fragment& f) { UNROLL for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(f[i])::"memory"); }
+
+DEVICE void products_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+DEVICE void products_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory"); }
+
+// The 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next. `offset` is in bytes.
+DEVICE u64 describe(u32 panel, u32 offset) {
+  return u64(1u << 30 | 1024 / 16) << 32 | ((1024 / 16) << 16) + panel / 16 + offset / 16;
+}
+
+#define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define WGMMA "{\n.reg .pred add;\nsetp.ne.b32 add, %32, 0;\n"                                 \
+              "wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF                      \
+              " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "  \
+              "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+
+// Bytes from one 16 terms of a sum to the next, which lie along a panel's rows or down its columns.
+DEVICE constexpr u32 term_stride(bool rows_are_summed) { return rows_are_summed ? 16 * 128 : 32; }
+
+// d = a·b, or d += a·b, for two panels.
+template <bool TRANSPOSE_A, bool TRANSPOSE_B>
+DEVICE void multiply_panels(Accumulator& d, u32 a, u32 b, bool add) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile(WGMMA "%33, %34, add, 1, 1, %35, %36;\n}"
+                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)
+                 : "r"(int(add || k > 0)), "l"(describe(a, term_stride(TRANSPOSE_A) * k)),
+                   "l"(describe(b, term_stride(!TRANSPOSE_B) * k)), "n"(int(TRANSPOSE_A)), "n"(int(!TRANSPOSE_B)));
+}
+
+// The same with a in registers.
+template <bool TRANSPOSE_B>
+DEVICE void multiply_fragment(Accumulator& d, const Fragment& a, u32 b, bool add) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile(WGMMA "{%33, %34, %35, %36}, %37, add, 1, 1, %38;\n}"
+                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)
+                 : "r"(int(add || k > 0)), "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),
+                   "l"(describe(b, term_stride(!TRANSPOSE_B) * k)), "n"(int(!TRANSPOSE_B)));
+}
+
+constexpr bool AS_IS = false, TRANSPOSED = true;

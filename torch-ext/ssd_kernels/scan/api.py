@@ -1,0 +1,67 @@
+"""The public scan."""
+
+from __future__ import annotations
+
+import torch
+
+from ..runtime.tensors import DTYPE_NAMES
+from .op import scan
+from .validation import check_tensors, checked_limits, in_dtype_of
+
+
+def mamba_chunk_scan_combined(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    chunk_size: int,
+    D: torch.Tensor | None = None,
+    z: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    initial_states: torch.Tensor | None = None,
+    seq_idx: torch.Tensor | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, ...]:
+    """The Mamba-2 scan. For each sequence and head, token by token:
+
+        Δ     = clamp(softplus(dt + dt_bias), *dt_limit)
+        state = exp(A·Δ)·state + Δ·x ⊗ B
+        out   = (state·C + D·x)·silu(z)
+
+    Args:
+        x, z: (batch, length, heads, headdim), in float32, bfloat16 or float16.
+        dt: (batch, length, heads).
+        A, dt_bias: (heads,).
+        B, C: (batch, length, groups, dstate), in x's dtype.
+        chunk_size: accepted for mamba_ssm's callers. It changes nothing.
+        D: (heads,) or (heads, headdim).
+        initial_states: (batch, heads, headdim, dstate), for each row's first sequence. With `cu_seqlens`
+            it may instead have one entry for each sequence.
+        seq_idx: (batch, length). A new sequence starts wherever it changes.
+        cu_seqlens: (sequences + 1,) offsets into a batch of one row. It overrides `seq_idx`.
+        state_dtype: of the varlen states. The default is C's dtype.
+
+    Returns:
+        `out`, like x. If states are asked for, a tuple of `out`, then the float32 state of each row's last
+        sequence, then the state of each sequence of `cu_seqlens`.
+    """
+    check_tensors(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
+    B, C, z = in_dtype_of(x, "B", B), in_dtype_of(x, "C", C), None if z is None else in_dtype_of(x, "z", z)
+    dt_min, dt_max = checked_limits(dt_limit)
+    if not hasattr(chunk_size, "__index__") or chunk_size < 1:
+        raise ValueError(f"chunk_size is {chunk_size!r}, but must be a positive integer")
+    if state_dtype is not None and state_dtype not in DTYPE_NAMES:
+        raise ValueError(f"state_dtype is {state_dtype!r}, but must be float32, bfloat16 or float16")
+    if return_varlen_states and cu_seqlens is None:
+        raise ValueError("return_varlen_states needs cu_seqlens to say where the sequences end")
+
+    varlen_dtype = (state_dtype or C.dtype) if return_varlen_states else None
+    tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
+    results = scan(*tensors, bool(dt_softplus), dt_min, dt_max, bool(return_final_states), varlen_dtype)
+    return results[0] if len(results) == 1 else tuple(results)

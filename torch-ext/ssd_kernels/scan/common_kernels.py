@@ -1,0 +1,174 @@
+"""Device helpers of the scan's Triton kernels: step sizes, decays, spans and tensors of any dtype."""
+
+import triton
+import triton.language as tl
+
+from ..runtime.triton_math import narrow, widen
+from . import routes
+
+BLOCK = tl.constexpr(routes.BLOCK)
+CHUNK = tl.constexpr(routes.CHUNK)
+TILES = tl.constexpr(routes.TILES)
+LANE = tl.constexpr(routes.LANE)
+MIN_LOG2_DECAY = tl.constexpr(routes.MIN_LOG2_DECAY)
+DT_KIND = tl.constexpr(routes.DT_KIND)
+A_KIND = tl.constexpr(routes.A_KIND)
+D_KIND = tl.constexpr(routes.D_KIND)
+BIAS_KIND = tl.constexpr(routes.BIAS_KIND)
+INITIAL_KIND = tl.constexpr(routes.INITIAL_KIND)
+VARLEN_KIND = tl.constexpr(routes.VARLEN_KIND)
+SOFTPLUS = tl.constexpr(routes.SOFTPLUS)
+D_PER_CHANNEL = tl.constexpr(routes.D_PER_CHANNEL)
+REVERSE = tl.constexpr(routes.REVERSE)
+LOG2_E = tl.constexpr(1.4426950408889634)
+_FP32 = tl.constexpr(routes.KINDS["fp32"])
+_BF16 = tl.constexpr(routes.KINDS["bf16"])
+
+Pair = tuple[tl.tensor, tl.tensor]
+Span = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
+
+
+@triton.jit
+def given(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def padded(width: tl.tensor) -> tl.tensor:
+    """The width of an operand's rows in memory: the host pads them with zeros to whole vectors."""
+    return tl.multiple_of((width + 7) // 8 * 8, 8)
+
+
+@triton.jit
+def kind_of(flags: tl.tensor, POSITION: tl.constexpr) -> tl.tensor:
+    return (flags >> POSITION) & 3
+
+
+@triton.jit
+def load_any(pointer: tl.tensor, kind: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load as float32 from a tensor of the given kind. Masked elements, and an absent tensor's, are 0."""
+    single = tl.load(pointer.to(tl.pointer_type(tl.float32)) + offsets, mask & (kind == _FP32), other=0.0)
+    bits = tl.load(pointer + offsets, mask & (kind > _FP32), other=0)
+    half = tl.where(kind == _BF16, widen(bits.to(tl.bfloat16, bitcast=True)), widen(bits.to(tl.float16, bitcast=True)))
+    return tl.where(kind == _FP32, single, half)
+
+
+@triton.jit
+def store_any(pointer: tl.tensor, kind: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer.to(tl.pointer_type(tl.float32)) + offsets, value, mask & (kind == _FP32))
+    as_bf16 = narrow(value, tl.bfloat16).to(tl.int16, bitcast=True)
+    as_fp16 = narrow(value, tl.float16).to(tl.int16, bitcast=True)
+    tl.store(pointer + offsets, tl.where(kind == _BF16, as_bf16, as_fp16), mask & (kind > _FP32))
+
+
+@triton.jit
+def sigmoid(value: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp2(value * -LOG2_E))
+
+
+@triton.jit
+def activated(value: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    """softplus(value) if it is asked for. log(1 + e) would lose a small e, so this sums 2·atanh(e / (2 + e))."""
+    e = tl.exp2(tl.abs(value) * -LOG2_E)
+    s = e / (2.0 + e)
+    series = tl.zeros_like(s)
+    for odd in tl.static_range(15, 0, -2):
+        series = tl.fma(series, s * s, 2.0 / odd)
+    return tl.where((flags & SOFTPLUS) != 0, tl.fma(series, s, tl.where(value > 0, value, 0.0)), value)
+
+
+@triton.jit
+def log2_decays(step: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    log2_decay = step * (rate * LOG2_E)
+    return tl.where(log2_decay < MIN_LOG2_DECAY, MIN_LOG2_DECAY, log2_decay)
+
+
+@triton.jit
+def log2_decay_between(
+    sums: tl.tensor, plane: tl.tensor, later: tl.tensor, earlier: tl.tensor, end: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """c[later] - c[earlier] from one head's plane 1 of `decays`. Tokens from `end` on read as the last one."""
+    later, earlier = tl.minimum(later, end - 1), tl.minimum(earlier, end - 1)
+    difference = tl.load(sums + later) - tl.load(sums + earlier)
+    if dtype == tl.float32:
+        difference += tl.load(sums + plane + later) - tl.load(sums + plane + earlier)
+    return difference
+
+
+@triton.jit
+def log2_decay_through(
+    sums: tl.tensor, plane: tl.tensor, token: tl.tensor, end: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """c[token], read likewise."""
+    value = tl.load(sums + tl.minimum(token, end - 1))
+    if dtype == tl.float32:
+        value += tl.load(sums + plane + tl.minimum(token, end - 1))
+    return value
+
+
+@triton.jit
+def span_count(spans: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    return tl.load(spans, given(spans), other=batch)
+
+
+@triton.jit
+def read_span(spans: tl.tensor, index: tl.tensor, length: tl.tensor) -> "Span":
+    """(start, end, initial slot, final slot), as in spans_kernels.py. With no table, span i is row i."""
+    entry, listed = spans + 4 * (index.to(tl.int64) + 1), given(spans)
+    return (
+        tl.load(entry, listed, other=index * length),
+        tl.load(entry + 1, listed, other=(index + 1) * length),
+        tl.load(entry + 2, listed, other=index),
+        tl.load(entry + 3, listed, other=index),
+    )
+
+
+@triton.jit
+def span_at(spans: tl.tensor, token: tl.tensor, length: tl.tensor) -> "Span":
+    """The span that holds a token."""
+    low = token // length
+    if given(spans):
+        low, high = low * 0, tl.load(spans)
+        while high - low > 1:
+            middle = low + (high - low) // 2
+            before = tl.load(spans + 4 * (middle.to(tl.int64) + 1)) <= token
+            low, high = tl.where(before, middle, low), tl.where(before, high, middle)
+    return read_span(spans, low, length)
+
+
+@triton.jit
+def chunks_in(window: tl.tensor, spans: tl.tensor, batch: tl.tensor, length: tl.tensor) -> "Pair":
+    """(first, limit) for walking the chunks that begin among a window's CHUNK tokens.
+
+    Chunks are counted from each span's own start and tile the tokens, so each begins where the last ends.
+    Giving them to programs by window keeps the grid independent of the spans, which only the GPU knows.
+    """
+    token = window * CHUNK
+    start, end, _, _ = span_at(spans, token, length)
+    return tl.minimum(start + tl.cdiv(token - start, CHUNK) * CHUNK, end), tl.minimum(token + CHUNK, batch * length)
+
+
+@triton.jit
+def checkpoint_slot(token: tl.tensor) -> tl.tensor:
+    """Where the state before a token is kept. Boundaries inside spans are at least CHUNK apart."""
+    return token // CHUNK - 1
+
+
+@triton.jit
+def state_at(
+    boundary: tl.tensor,
+    edge: tl.tensor,
+    slot: tl.tensor,
+    checkpoints: tl.tensor,
+    edge_states: tl.tensor,
+    heads: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+) -> "Pair":
+    """The state at a chunk's boundary, and whether there is one. At its span's `edge` it is edge_states[slot]."""
+    size = heads.to(tl.int64) * width * depth
+    if boundary == edge:
+        state, exists = edge_states + slot * size, given(edge_states) & (slot >= 0)
+    else:
+        state, exists = checkpoints + checkpoint_slot(boundary) * size, boundary != edge
+    return state, exists

@@ -1,0 +1,103 @@
+"""Backward, last step: the gradients of dt, A, dt_bias and a per-head D.
+
+A token t decays every pair of tokens j < t ≤ i, so the gradient of its log decay is the sum of those pairs:
+
+    both in the chunk       Σ_{i ≥ t} (row sum[i] - Δ[i] · column sum[i])     from pairs_kernel.py
+    j before the chunk      Σ_{i ≥ t} crossings[0, i]                         from projections_kernel.py
+    i after the chunk       Σ_{j < t} Δ[j] · crossings[1, j]
+    both outside            exp(c[last]) · ⟨h, dh⟩
+
+Only the first has terms that cancel, and they come from the same float32 products.
+totals: (3, heads, windows) receives each window's share of dA, d(dt_bias) and dD, for the host to add up.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.triton_math import widen
+from . import common_kernels as common
+from .common_kernels import BLOCK, CHUNK, LANE, TILES, kind_of, load_any
+
+
+@triton.jit
+def ssd_finish(
+    dt: tl.tensor, A: tl.tensor, bias: tl.tensor, dt_row: tl.tensor, dt_token: tl.tensor, dt_head: tl.tensor,
+    dt_min: tl.tensor, dt_max: tl.tensor,
+    states: tl.tensor, initial: tl.tensor, d_states: tl.tensor, d_final: tl.tensor,
+    decays: tl.tensor, self_scores: tl.tensor, sums: tl.tensor, crossings: tl.tensor, totals: tl.tensor, d_dt: tl.tensor,
+    spans: tl.tensor, batch: tl.tensor, length: tl.tensor, heads: tl.tensor, groups: tl.tensor,
+    headdim: tl.tensor, dstate: tl.tensor, slices: tl.tensor, flags: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    head, window = tl.program_id(0) % heads, tl.program_id(0) // heads
+    tokens = (batch * length).to(tl.int64)
+    width, depth, parts = common.padded(headdim), common.padded(dstate), tl.cdiv(headdim, LANE)
+    rate = load_any(A, kind_of(flags, common.A_KIND), head, True)
+    shift = load_any(bias, kind_of(flags, common.BIAS_KIND), head, True)
+    t = tl.arange(0, CHUNK)
+    d_rate, d_shift, d_skip = (
+        tl.zeros((CHUNK,), tl.float32),
+        tl.zeros((CHUNK,), tl.float32),
+        tl.zeros((CHUNK,), tl.float32),
+    )
+
+    first, limit = common.chunks_in(window, spans, batch, length)
+    while first < limit:
+        start, span_end, opening, closing = common.span_at(spans, first, length)
+        end = tl.minimum(span_end, first + CHUNK)
+        row, token = first // length, first + t
+        live = token < end
+        follows = live & (t > 0)
+        steps, plane = decays + head * tokens, heads * tokens
+        step = tl.load(steps + token, live, other=0.0)
+        dt_at = row * dt_row + (token - row * length) * dt_token + head * dt_head
+        raw = load_any(dt, kind_of(flags, common.DT_KIND), dt_at, live) + shift
+
+        before, has_before = common.state_at(first, start, opening, states, initial, heads, width, depth)
+        after, has_after = common.state_at(end, span_end, closing, d_states, d_final, heads, width, depth)
+        overlap = tl.zeros((STEP,), tl.float32)
+        size = width * depth
+        for offset in range(0, tl.where(has_before & has_after, size, 0), STEP):
+            at = offset + tl.arange(0, STEP)
+            h = tl.load(before + head.to(tl.int64) * size + at, at < size, other=0.0)
+            dh = tl.load(after + head.to(tl.int64) * size + at, at < size, other=0.0)
+            overlap = tl.fma(widen(h), widen(dh), overlap)
+        whole = common.log2_decay_through(steps + plane, plane, end - 1, end, states.dtype.element_ty)
+
+        rows, columns, diagonal = tl.zeros_like(step), tl.zeros_like(step), tl.zeros_like(step)
+        entering, leaving, left_before = tl.zeros_like(step), tl.zeros_like(step), tl.zeros_like(step)
+        for lane in range(head * parts, (head + 1) * parts):
+            sums_at = sums + lane * tokens * (TILES + 2) + token
+            for slot in tl.static_range(TILES + 1):
+                partial = tl.load(sums_at + tokens * slot, live & (first + (slot - 1) * BLOCK < end), other=0.0)
+                rows += tl.where(t >= slot * BLOCK, partial, 0.0)
+                columns += tl.where(t >= slot * BLOCK, 0.0, partial)
+            diagonal += tl.load(sums_at + tokens * (TILES + 1), live, other=0.0)
+            for part in range(lane * slices, (lane + 1) * slices):
+                entering += tl.load(crossings + part * tokens + token, live & has_before, other=0.0)
+                leaving_at = crossings + (heads * parts * slices + part) * tokens + token
+                leaving += tl.load(leaving_at, live & has_after, other=0.0)
+                left_before += tl.load(leaving_at - 1, follows & has_after, other=0.0)
+
+        d_log_decay = (
+            tl.cumsum((rows - step * columns) + entering, 0, reverse=True)
+            + tl.cumsum(left_before * tl.load(steps + token - 1, follows, other=0.0), 0)
+            + tl.exp2(whole) * tl.sum(overlap)
+        )
+        # Where the decay is 0, so is this gradient. What was computed is rounding, which A·Δ would magnify.
+        d_log_decay = tl.where(live & (common.log2_decays(step, rate) != common.MIN_LOG2_DECAY), d_log_decay, 0.0)
+        self_score = tl.load(self_scores + head // (heads // groups) * tokens + token, live, other=0.0)
+        d_step = (columns + diagonal * self_score + leaving) + rate * d_log_decay
+        unclamped = common.activated(raw, flags)
+        d_raw = tl.where((flags & common.SOFTPLUS) != 0, d_step * common.sigmoid(raw), d_step)
+        d_raw = tl.where(~live | (unclamped < dt_min) | (unclamped > dt_max), 0.0, d_raw)
+        common.store_any(d_dt, kind_of(flags, common.DT_KIND), token.to(tl.int64) * heads + head, d_raw, live)
+        d_rate += step * d_log_decay
+        d_shift += d_raw
+        d_skip += diagonal
+        first = end
+
+    windows = tl.cdiv(tokens, CHUNK)
+    tl.store(totals + head * windows + window, tl.sum(d_rate))
+    tl.store(totals + (heads + head) * windows + window, tl.sum(d_shift))
+    tl.store(totals + (2 * heads + head) * windows + window, tl.sum(d_skip))

@@ -1,0 +1,47 @@
+"""The forward pass: one sweep."""
+
+from __future__ import annotations
+
+import torch
+
+from . import routes
+from .problem import Operand, Problem, unpadded
+from .sweep import sweep
+
+
+def forward(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor | None,
+    z: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    initial_states: torch.Tensor | None,
+    seq_idx: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+    softplus: bool,
+    dt_min: float,
+    dt_max: float,
+    return_final: bool,
+    varlen_dtype: torch.dtype | None,
+) -> list[torch.Tensor]:
+    """`out`, then the final and the varlen states if they are asked for."""
+    problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, softplus, dt_min, dt_max)
+    out = problem.empty_like_x()
+    final = problem.empty_states(problem.batch, torch.float32) if return_final else None
+    varlen = None if varlen_dtype is None else problem.empty_states(problem.final_slots, varlen_dtype)
+    sweep(
+        problem,
+        routes.FORWARD,
+        Operand(x),
+        Operand(B),
+        Operand(C),
+        gate=None if z is None else Operand(z),
+        out=out,
+        initial=initial_states,
+        final=final,
+        varlen=varlen,
+    )
+    return [result for result in (unpadded(out, problem.headdim), final, varlen) if result is not None]

@@ -1,0 +1,79 @@
+"""Turns `cu_seqlens` or `seq_idx` into the span table, on the GPU, so that the host never waits.
+
+The table is int32, four to a row. Row 0 starts with the number of spans. Each further row is
+
+    start, end    a range of tokens, counted through the whole batch
+    initial slot  the entry of `initial_states` that the span starts from, or -1 for zero
+    final slot    the entry that receives its last state, or -1
+
+Spans are in order and cover every token once, whatever the input held, so no other kernel checks them.
+`marks` is the input, read as `words` int32 an element.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load_marks(marks: tl.tensor, index: tl.tensor, mask: tl.tensor, words: tl.tensor) -> tl.tensor:
+    single = tl.load(marks + index, mask & (words == 1), other=0)
+    double = tl.load(marks.to(tl.pointer_type(tl.int64)) + index, mask & (words == 2), other=0)
+    return single.to(tl.int64) + double
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def ssd_spans_from_offsets(
+    marks: tl.tensor,
+    spans: tl.tensor,
+    sequences: tl.tensor,
+    length: tl.tensor,
+    initials: tl.tensor,
+    words: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """One span a sequence, between one for the tokens before the first offset and one for those after the last."""
+    reached = length * 0
+    for first in range(0, sequences + 1, TILE):
+        index = first + tl.arange(0, TILE)
+        live = index <= sequences
+        offset = tl.minimum(tl.maximum(_load_marks(marks, index, live, words), reached), length).to(tl.int32)
+        offset = tl.associative_scan(offset, 0, _larger)
+        reached = tl.max(offset)
+        entry = spans + 4 * (index.to(tl.int64) + 2)
+        tl.store(entry - 3, offset, live)  # the end of the span before
+        tl.store(entry, offset, live)
+        tl.store(entry + 2, tl.where(index < initials, index, -1), live)
+        tl.store(entry + 3, tl.where(index < sequences, index, -1), live)
+    tl.store(spans, sequences + 2)
+    tl.store(spans + 4, 0)
+    tl.store(spans + 6 + tl.arange(0, 2), -1)
+    tl.store(spans + 4 * (sequences.to(tl.int64) + 2) + 1, length)
+
+
+@triton.jit
+def ssd_spans_from_labels(
+    marks: tl.tensor, spans: tl.tensor, batch: tl.tensor, length: tl.tensor, words: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """One span for each run of equal labels in a row."""
+    count = length * 0
+    for first in range(0, batch * length, TILE):
+        token = first + tl.arange(0, TILE)
+        live = token < batch * length
+        row = token // length
+        opens_row, closes_row = token == row * length, token + 1 == (row + 1) * length
+        label = _load_marks(marks, token, live, words)
+        opens = live & (opens_row | (label != _load_marks(marks, token - 1, live & ~opens_row, words)))
+        closes = live & (closes_row | (label != _load_marks(marks, token + 1, live & ~closes_row, words)))
+        opened = count + tl.cumsum(opens.to(tl.int32), 0)
+        count = tl.max(opened)
+        entry = spans + 4 * opened.to(tl.int64)
+        tl.store(entry, token, opens)
+        tl.store(entry + 1, token + 1, closes)
+        tl.store(entry + 2, tl.where(opens_row, row, -1), opens)
+        tl.store(entry + 3, tl.where(closes_row, row, -1), closes)
+    tl.store(spans, count)

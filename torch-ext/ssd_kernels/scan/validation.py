@@ -1,0 +1,110 @@
+"""Refuses a bad scan call before anything is launched."""
+
+from __future__ import annotations
+
+import torch
+
+from ..runtime.device import require_gpu
+from ..runtime.tensors import check_float, check_tensor
+from .routes import MAX_DSTATE
+
+# Kernels count tokens, and tokens times heads, in 32 bits. Addresses are 64-bit.
+MAX_TOKEN_HEADS = 2**31 - 2**16
+MAX_HEADDIM = 2**16
+
+
+def _check_shape(name: str, tensor: torch.Tensor, meaning: str, *allowed: tuple[int, ...]) -> None:
+    for shape in allowed:
+        if tensor.shape == shape:
+            return
+    wanted = " or ".join(str(tuple(shape)) for shape in allowed)
+    raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}: {wanted}")
+
+
+def _check_rank(name: str, tensor: torch.Tensor, rank: int, meaning: str) -> None:
+    if tensor.dim() != rank:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}")
+
+
+def check_tensors(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor | None,
+    z: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    initial_states: torch.Tensor | None,
+    seq_idx: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+) -> None:
+    check_tensor("x", x)
+    require_gpu("x", x)
+    check_float("x", x)
+    device = x.device
+    for name, tensor in (("dt", dt), ("A", A), ("B", B), ("C", C)):
+        check_tensor(name, tensor, device)
+        check_float(name, tensor)
+    for name, optional in (("D", D), ("z", z), ("dt_bias", dt_bias), ("initial_states", initial_states)):
+        if optional is not None:
+            check_tensor(name, optional, device)
+            check_float(name, optional)
+    for name, marks in (("seq_idx", seq_idx), ("cu_seqlens", cu_seqlens)):
+        if marks is not None:
+            check_tensor(name, marks, device)
+            if marks.dtype not in (torch.int32, torch.int64):
+                raise ValueError(f"{name} is {marks.dtype}, but must be int32 or int64")
+
+    _check_rank("x", x, 4, "(batch, length, heads, headdim)")
+    _check_rank("B", B, 4, "(batch, length, groups, dstate)")
+    batch, length, heads, headdim = x.shape
+    _, _, groups, dstate = B.shape
+    _check_shape("dt", dt, "(batch, length, heads)", (batch, length, heads))
+    _check_shape("A", A, "(heads,)", (heads,))
+    _check_shape("B", B, "(batch, length, groups, dstate)", (batch, length, groups, dstate))
+    _check_shape("C", C, "that of B", (batch, length, groups, dstate))
+    if groups == 0 or heads % groups != 0:
+        raise ValueError(f"B has {groups} groups, which does not divide x's {heads} heads")
+    if not 1 <= dstate <= MAX_DSTATE:
+        raise ValueError(f"B has dstate {dstate}, but it must be from 1 to {MAX_DSTATE}")
+    if not 1 <= headdim <= MAX_HEADDIM:
+        raise ValueError(f"x has headdim {headdim}, but it must be from 1 to {MAX_HEADDIM}")
+    if batch * length * heads > MAX_TOKEN_HEADS:
+        raise ValueError(f"x has batch·length·heads = {batch * length * heads}, above {MAX_TOKEN_HEADS}; split it")
+    if D is not None:
+        _check_shape("D", D, "(heads,) or (heads, headdim)", (heads,), (heads, headdim))
+    if z is not None:
+        _check_shape("z", z, "that of x", (batch, length, heads, headdim))
+    if dt_bias is not None:
+        _check_shape("dt_bias", dt_bias, "(heads,)", (heads,))
+    if seq_idx is not None:
+        _check_shape("seq_idx", seq_idx, "(batch, length)", (batch, length))
+    sequences = batch
+    if cu_seqlens is not None:
+        _check_rank("cu_seqlens", cu_seqlens, 1, "(sequences + 1,)")
+        sequences = cu_seqlens.shape[0] - 1
+        if sequences < 1:
+            raise ValueError(f"cu_seqlens has {sequences + 1} entries, but needs at least 2: a start and an end")
+        if batch != 1:
+            raise ValueError(f"cu_seqlens needs batch 1, but x has batch {batch}; pack the rows, or use seq_idx")
+    if initial_states is not None:
+        shapes = [(batch, heads, headdim, dstate)]
+        if cu_seqlens is not None:
+            shapes.append((sequences, heads, headdim, dstate))
+        _check_shape("initial_states", initial_states, "(batch or sequences, heads, headdim, dstate)", *shapes)
+
+
+def in_dtype_of(x: torch.Tensor, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """Under autocast, layers give mixed dtypes, and x decides. Elsewhere a mismatch is a mistake."""
+    if tensor.dtype == x.dtype:
+        return tensor
+    if not torch.is_autocast_enabled(x.device.type):
+        raise ValueError(f"{name} is {tensor.dtype}, but must have x's dtype, {x.dtype}")
+    return tensor.to(x.dtype)
+
+
+def checked_limits(dt_limit: tuple[float, float]) -> tuple[float, float]:
+    if not isinstance(dt_limit, (tuple, list)) or len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
+        raise ValueError(f"dt_limit is {dt_limit!r}, but must be a pair (low, high) with low <= high")
+    return float(dt_limit[0]), float(dt_limit[1])
