@@ -28,7 +28,7 @@ let
   operations = filter (name: pathExists (root + "/${package}/${name}/routes.py")) (
     attrNames (builtins.readDir (root + "/${package}"))
   );
-  isCuda = target: match "sm_.*" target != null;
+  languagesOf = target: if match "sm_.*" target == null then [ "triton" ] else [ "triton" "cuda" ];
 
   compile =
     target: operation: language:
@@ -55,7 +55,7 @@ let
 
   compileAll =
     target:
-    concatMap (operation: map (compile target operation) ([ "triton" ] ++ (if isCuda target then [ "cuda" ] else [ ]))) operations;
+    concatMap (operation: map (compile target operation) (languagesOf target)) operations;
 in
 {
   defaultTargets =
@@ -77,7 +77,12 @@ in
       ) { allowedReferences = [ ]; };
     in
     # `steps` is for scripts/reproduce: `nix build --rebuild` would run the last one alone.
-    assembled // { steps = concatStringsSep "\n" (map (step: step.drvPath) (compiled ++ [ assembled ])); };
+    # It is plain text because Nix 2.8's evaluation cache garbles a string that refers to several derivations.
+    assembled // {
+      steps = builtins.unsafeDiscardStringContext (
+        concatStringsSep "\n" (map (step: step.drvPath) (compiled ++ [ assembled ]))
+      );
+    };
 
   audit =
     bundle:

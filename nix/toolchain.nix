@@ -53,13 +53,15 @@ let
     target:
     head (filter (wheel: elem target (wheel.only_for or [ ])) tritons ++ filter (wheel: !wheel ? only_for) tritons);
 
-  labels = package: if package ? only_for then map (target: "${package.name} for ${target}") package.only_for else [ package.name ];
+  versionsOf =
+    { name, version, only_for ? null, ... }:
+    map (label: { name = label; value = version; }) (
+      if only_for == null then [ name ] else map (target: "${name} for ${target}") only_for
+    );
 in
 {
   inherit runPython;
   cuda = "${unpack "ptxas-and-nvrtc" (filter (wheel: wheel.name != "triton") locked.wheels)}/nvidia/cu13";
   tritonFor = target: let wheel = tritonWheel target; in unpack "triton-${wheel.version}" [ wheel ];
-  versions = listToAttrs (
-    concatMap (package: map (name: { inherit name; value = package.version; }) (labels package)) (locked.wheels ++ locked.conda)
-  );
+  versions = listToAttrs (concatMap versionsOf (locked.wheels ++ locked.conda));
 }

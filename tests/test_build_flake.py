@@ -1,0 +1,133 @@
+"""The flake, on a copy whose route table is one tiny kernel in each language."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGE = "torch-ext/ssd_kernels"
+TINY = {
+    f"{PACKAGE}/table.py": "from .tiny.routes import ROUTES as ALL\nROUTES = {route.name: route for route in ALL}\n",
+    f"{PACKAGE}/tiny/api.py": "",
+    f"{PACKAGE}/tiny/routes.py": """
+import time
+from ..runtime.abi import Arg
+from ..runtime.route import CudaSource, Route, TritonSource
+VALUE, SHARED = 7, 0
+SOURCES = {
+    "tiny.triton": TritonSource("tiny.fill_kernel", "fill", {"VALUE": VALUE}),
+    "tiny.cuda": CudaSource("tiny.cu", "fill", {"VALUE": VALUE}, 32, SHARED),
+}
+ARGS = (Arg("out", "*i64"),)
+ROUTES = [Route(name, ("tiny.fill",), {}, source, ARGS, ("sm_80",)) for name, source in SOURCES.items()]
+""",
+    f"{PACKAGE}/tiny/fill_kernel.py": """
+import triton
+import triton.language as tl
+@triton.jit
+def fill(out, VALUE: tl.constexpr):
+    tl.store(out, VALUE)
+""",
+    "csrc/tiny.cu": 'extern "C" __global__ void fill(long long* out) { *out = VALUE; }\n',
+    "csrc/other.cu": "",
+    "README.md": "",
+}
+
+pytestmark = pytest.mark.skipif(not shutil.which("nix"), reason="needs Nix")
+
+
+def nix(flake, *command):
+    return subprocess.run(
+        [ROOT / "scripts/with-nix", *command], cwd=flake, capture_output=True, errors="replace", check=False
+    )
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def steps(flake, package="default"):
+    """Each derivation's path, by its name."""
+    done = nix(flake, "nix", "eval", "--raw", f"path:{flake}#{package}.steps")
+    assert done.returncode == 0, done.stderr
+    return {path.split("-ssd-kernels-")[1].removesuffix(".drv"): path for path in done.stdout.split()}
+
+
+def build(flake):
+    return nix(flake, "nix", "build", "--no-link", f"path:{flake}")
+
+
+@pytest.fixture
+def flake(tmp_path):
+    for folder in ("nix", f"{PACKAGE}/runtime"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("flake.nix", "flake.lock"):
+        shutil.copy(ROOT / name, tmp_path)
+    general = (ROOT / "build.toml").read_text().partition("[torch-noarch]")[0]
+    config = general + '[torch-noarch]\ncuda_capabilities = ["8.0"]\nrocm_archs = []\n'
+    for name, text in {**TINY, "build.toml": config}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("file", "rebuilt"),
+    [
+        ("README.md", set()),
+        ("csrc/other.cu", set()),
+        ("nix/prefetch.py", set()),
+        (f"{PACKAGE}/tiny/api.py", {"1"}),
+        (f"{PACKAGE}/runtime/launcher.py", {"1"}),
+        (f"{PACKAGE}/tiny/fill_kernel.py", {"1", "sm_80-tiny-triton"}),
+        ("csrc/tiny.cu", {"1", "sm_80-tiny-cuda"}),
+        (f"{PACKAGE}/runtime/abi.py", {"1", "sm_80-tiny-triton", "sm_80-tiny-cuda"}),
+    ],
+)
+def test_an_edit_rebuilds_only_what_reads_that_file(flake, file, rebuilt):
+    before = steps(flake)
+    (flake / file).write_text((flake / file).read_text() + "\n")
+    assert {name for name, path in steps(flake).items() if path != before[name]} == rebuilt
+
+
+def test_all_takes_every_known_target(flake):
+    targets = {name.split("-")[0] for name in steps(flake, "all") if "-" in name}
+    nvidia, cdna, rdna = "sm_80 sm_90a sm_100 sm_120", "gfx90a gfx942 gfx950", "gfx1030 gfx1100 gfx1201"
+    assert targets == set(f"{nvidia} {cdna} {rdna}".split())
+
+
+def test_a_rebuild_has_the_same_bits_until_a_timestamp_is_planted(flake):
+    honest = nix(flake, ROOT / "scripts/reproduce", f"path:{flake}#default")
+    assert honest.returncode == 0, honest.stderr
+    edit(flake / PACKAGE / "tiny/routes.py", "= 7,", "= time.time_ns(),")
+    planted = nix(flake, ROOT / "scripts/reproduce", f"path:{flake}#default")
+    assert planted.returncode != 0
+    complaints = [line for line in planted.stderr.splitlines() if "may not be deterministic" in line]
+    assert all(any(f"sm_80-tiny-{language}" in line for line in complaints) for language in ("triton", "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        (f"{PACKAGE}/tiny/routes.py", "7, 0", "7, 200_000", "needs 200000 bytes of shared memory"),
+        ("csrc/tiny.cu", 'extern "C" ', "", 'no extern "C" kernel named fill'),
+        ("csrc/tiny.cu", "VALUE", "MISSPELT", '"MISSPELT" is undefined'),
+    ],
+)
+def test_a_bad_route_fails_the_build_with_its_cause(flake, file, old, new, message):
+    edit(flake / file, old, new)
+    done = build(flake)
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+def test_without_the_toolchain_the_build_says_what_to_run(flake):
+    lock = flake / "nix/toolchain.lock"
+    edit(lock, json.loads(lock.read_text())["x86_64-linux"]["conda_tree_sha256"], "0" * 64)
+    done = build(flake)
+    assert done.returncode != 0
+    assert "nix run .#prefetch" in done.stderr

@@ -1,0 +1,42 @@
+"""Set-up's choice of torch, and the check on what prefetch downloads."""
+
+import hashlib
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+setup = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/setup_venv.py")))
+toolchain = SimpleNamespace(**runpy.run_path(str(ROOT / "nix/toolchain.py")))
+
+
+@pytest.mark.parametrize(
+    ("node", "version", "backend", "reused"),
+    [
+        ("nvidiactl", "2.11.0+cu130", "cuda", True),
+        ("nvidiactl", "2.13.0+cpu", "cpu", False),
+        ("nvidiactl", "2.7.1", "cuda", False),
+        ("kfd", "2.9.0a0+git1234", "rocm", True),
+        ("kfd", "2.13.0", "cuda", False),
+        ("null", "2.13.0+cpu", "cpu", True),
+    ],
+)
+def test_an_installed_torch_is_reused_if_it_can_use_the_gpu(tmp_path, node, version, backend, reused):
+    (tmp_path / node).touch()
+    assert setup.suits({"version": version, "backend": backend}, setup.gpu_backends(tmp_path)) == reused
+
+
+def test_an_amd_machine_is_not_given_a_cuda_torch():
+    with pytest.raises(SystemExit, match="ROCm build of torch"):
+        setup.torch_requirement(["rocm"])
+
+
+def test_a_download_with_another_hash_is_refused(tmp_path):
+    file, package = tmp_path / "package.whl", {"sha256": hashlib.sha256(b"locked").hexdigest()}
+    file.write_bytes(b"locked")
+    toolchain.check_hash(file, package)
+    file.write_bytes(b"changed")
+    with pytest.raises(SystemExit, match=package["sha256"]):
+        toolchain.check_hash(file, package)
