@@ -58,7 +58,7 @@ class Outcome:
 class Scope:
     """One route, in one of its operations and precisions, as a check sees it when it plans.
 
-    `first` marks the first route of each kind. The interpreter has time for most checks on that one alone.
+    `first` marks the first route of each operation. The interpreter has time for most checks on that one alone.
     """
 
     route: Route
@@ -131,5 +131,5 @@ def check(
     name: str | None = None,
     exclusive: bool = False,
 ) -> Check:
-    """`suites` names those that run it. "first" is the interpreter suite, on the first route of each kind alone."""
+    """`suites` names those that run it. "first" is the interpreter suite, on the first route of an operation."""
     return Check(name or run.__name__, description, cases, run, frozenset(suites.split()), exclusive)

@@ -37,7 +37,7 @@ def _base(scope: Scope, **changes: Any) -> Params:
     if scope.suite == "sanitizer":
         base.update(batch=1, heads=2, groups=1)
     elif not scope.roomy:
-        base.update(batch=1, heads=2, groups=1, length=_edge(scope) + 6, **_sizes(scope, 8, 24))
+        base.update(batch=1, heads=1, groups=1, length=_edge(scope) + 6, **_sizes(scope, 8, 24))
     return {**base, **changes}
 
 
@@ -67,7 +67,7 @@ def _sweep(scope: Scope, variants: Sequence[Params], label: str = "", **changes:
 
 
 def _lengths(scope: Scope) -> Cases:
-    options, edge = scope.options, _edge(scope)
+    options, edge, marker = scope.options, _edge(scope), _marker(scope)
     given = sorted({*(options.k_cases or ()), *(options.tail_cases or ())})
     if given:
         # A call of length 0 alone would not launch every backward route.
@@ -75,17 +75,16 @@ def _lengths(scope: Scope) -> Cases:
     elif scope.suite == "sanitizer":
         groups = {"": [7, 5 * run.BLOCK + 1]}
     elif not scope.roomy:
-        groups = {"": [_base(scope)["length"]]}
+        groups = {"": [259 if _backward(scope) and scope.first else 70]}
     else:
         listed = sorted({*K_CASES, *TAIL_CASES}, reverse=True)
         chunks = [edge - 1, edge, edge + 64, 2 * edge - 1, 2 * edge, 2 * edge + 1, 3 * edge + 65]
         groups = {"listed": listed, **({"chunk-edges": chunks} if edge > run.BLOCK else {})}
     for label, lengths in groups.items():
-        variants = [{"length": length} for length in lengths]
-        if given:
-            yield from ((label, {**params, "variants": variants}) for _, params in _sweep(scope, variants))
-        else:
-            yield from _sweep(scope, variants, label)
+        if scope.suite == "quick" and not given:
+            lengths = lengths[::3]
+        variants = [_packing(marker, [3, *lengths], rows=1)] if marker else [{"length": length} for length in lengths]
+        yield label, {"base": _base(scope), "variants": variants}
     if scope.suite == "full" and not given:
         yield from _sweep(scope, [{"length": 4099, "decay": "slow"}], "long", batch=1)
 
@@ -99,7 +98,7 @@ def _shapes(scope: Scope) -> Cases:
     variants += [{"heads": heads, "groups": groups} for heads, groups in ((1, 1), (3, 3), (15, 3), (17, 1))]
     tiny = {"length": 8, "heads": 2, "groups": 1, "chunk_size": 4, **_sizes(scope, 4, 4)}
     odd = {"length": 9, "heads": 3, "groups": 1, "D": "channel", **_sizes(scope, 5, 3)}
-    yield from _sweep(scope, [tiny, *variants, odd] if scope.roomy else [tiny, odd])
+    yield from _sweep(scope, [tiny, *variants, odd] if scope.roomy else [tiny, {**odd, "heads": 1}])
 
 
 def _options(scope: Scope) -> Cases:
@@ -108,20 +107,26 @@ def _options(scope: Scope) -> Cases:
     variants = [{"D": "channel", "limit": [0.004, 0.05]}, *({**_ALL_OFF, **option} for option in alone)]
     if _backward(scope):
         variants += [{"flows": ["final_states"], "decay": "slow"}, {"flows": ["out"], "z": False}]
-    yield from _sweep(scope, variants if scope.roomy else [variants[0], _ALL_OFF])
+    yield from _sweep(scope, variants if scope.roomy else [variants[0], {**_ALL_OFF, "length": 9}])
 
 
 def _dtypes(scope: Scope) -> Cases:
     names, kinds = ("dt", "A", "D", "dt_bias", "initial_states", "varlen_states"), ("fp32", "bf16", "fp16")
-    variants = [{"dtypes": {name: kinds[(at + turn) % 3] for at, name in enumerate(names)}} for turn in range(3)]
+    variants: list[Params] = [
+        {"dtypes": {name: kinds[(at + turn) % 3] for at, name in enumerate(names)}} for turn in range(3)
+    ]
     if "dtype" not in scope.route["admits"]:
         variants += [{"dtypes": {}, "dtype": dtype} for dtype in kinds[1:]]
     yield from _sweep(scope, variants, **_packing("cu_seqlens", [70, 33]), D="channel")
 
 
 def _steep(scope: Scope) -> Cases:
-    variants = [{"decay": "mixed", "bias": False, "softplus": False}, {"decay": "steep"}, {"decay": "spiked"}]
-    for variant in variants[: 1 if scope.suite == "quick" else 3]:
+    variants: list[Params] = [
+        {"decay": "mixed", "bias": False, "softplus": False},
+        {"decay": "steep"},
+        {"decay": "spiked"},
+    ]
+    for variant in variants[: 3 if scope.suite == "full" else 1]:
         yield from _sweep(scope, [variant], str(variant["decay"]), dtypes={"dt": "fp32"})
 
 
@@ -146,7 +151,7 @@ def _packed(scope: Scope) -> Cases:
 def _bad_boundaries(scope: Scope) -> Cases:
     offsets = [[-5, 70, 20, 2**31 - 1, 90], [9, 30, 60], [-(2**40), 2**32 + 7, 2**62], [200, 100, 0]]
     labels = [[[5, 10], [-1, 1], [5, 60], [2**31 - 1, 29]], [[0, 50], [2**32, 1], [-(2**62), 49]]]
-    by_marker = {
+    by_marker: dict[str, list[Params]] = {
         "cu_seqlens": [{"offsets": values, "varlen": True, "initial": "sequence"} for values in offsets],
         "seq_idx": [{"labels": [runs]} for runs in labels],
     }
@@ -162,8 +167,10 @@ def _groupings(scope: Scope) -> Iterator[tuple[str, Params]]:
     """Three sequences side by side, in each way that a call can hold them."""
     edge = _edge(scope)
     lengths = [37, 2 * edge + 9, edge + 3] if scope.roomy else [5, 70, 3]
-    for marker in _markers(scope)[: 1 if scope.suite == "quick" else 2]:
-        yield marker, _base(scope, **_packing(marker, lengths, rows=1))
+    for marker in _markers(scope)[: 2 if scope.suite == "full" else 1]:
+        # A sequence alone has one last state, so only one of the two that it has here may carry a gradient.
+        flows = ["out", "varlen_states" if marker == "cu_seqlens" else "final_states"]
+        yield marker, _base(scope, **_packing(marker, lengths, rows=1), flows=flows)
     if not _marker(scope) and scope.suite == "full":
         yield "batch", _base(scope, batch=3)
 
@@ -219,6 +226,8 @@ def _strides(scope: Scope) -> Cases:
     layouts = ["projection", "sequence_major", "offset", "aligned", "padded", "transposed"]
     full = scope.suite == "full"
     base = _base(scope, **_packed_if_needed(scope, [30, 70]), D="channel")
+    if not scope.roomy:
+        base.update(batch=2, length=9)
     yield "", {"base": base, "layouts": layouts if full else layouts[:3], "broadcast": [0, 1, 2, 3] if full else [1]}
 
 

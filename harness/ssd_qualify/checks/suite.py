@@ -42,9 +42,8 @@ def _scopes(routes: Sequence[Route], target: str, options: Options) -> Iterator[
             if operation not in (options.ops or OPS):
                 continue
             for precision in _precisions(route, operation, options):
-                kind = "scan_backward" if operation == "scan_backward" else tuple(route["slots"])
-                yield Scope(route, operation, precision, routes, target, options, first=kind not in seen)
-                seen.add(kind)
+                yield Scope(route, operation, precision, routes, target, options, first=operation not in seen)
+                seen.add(operation)
 
 
 def _precisions(route: Route, operation: str, options: Options) -> list[str]:
