@@ -71,6 +71,14 @@ def device():
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+@pytest.fixture
+def harness(bundle_path, tmp_path, monkeypatch, capsys):
+    """The command line, on a small bundle in a private store and a stand-in GPU."""
+    from qualify_support import Harness
+
+    return Harness(bundle_path, tmp_path, monkeypatch, capsys)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not _is_interpreted(pyfuncitem):

@@ -60,8 +60,8 @@ def read_variants(path: Path) -> dict[str, Variant]:
             raise Refusal(f"{file} is not JSON: {error}") from error
         if not isinstance(manifest, dict) or manifest.get("format") != MANIFEST_FORMAT:
             raise Refusal(f"{file} is not a manifest of format {MANIFEST_FORMAT}, which this harness reads")
-        if manifest["backend"] != backend:
-            raise Refusal(f"{file} is for {manifest['backend']}, but lies in torch-{backend}")
+        if manifest.get("backend") != backend or not {"targets", "routes"} <= manifest.keys():
+            raise Refusal(f"{file} does not list targets and routes for the backend {backend}")
         variants[backend] = Variant(file.parent, backend, manifest)
     if not variants:
         raise Refusal(f"{path} is not a built bundle: it has no torch-cuda/manifest.json or torch-rocm/manifest.json")

@@ -85,6 +85,7 @@ def documents(evidence: Evidence) -> tuple[Json, Json]:
         "abi_proof": {"status": abi_status, "kernels": len(evidence.abi), "digest": proof["digest"]},
         "sanitizer": evidence.sanitizer,
         "checks": selection.checks,
+        "seconds_by_check": _seconds_by_check(evidence),
         "result_digest": artifact.run_digest(routes),
         "routes": routes,
     }
@@ -173,6 +174,13 @@ def _route(evidence: Evidence, name: str, cases: list[Case]) -> Json:
         "result_digest": artifact.route_digest(entries),
         "cases": entries,
     }
+
+
+def _seconds_by_check(evidence: Evidence) -> Json:
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for case in evidence.selection.cases:
+        seconds[case.check] += evidence.results.get(case.id, _UNREPORTED).seconds
+    return {check: _figure(total) for check, total in seconds.items()}
 
 
 def _counts(evidence: Evidence, routes: list[Json]) -> Json:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .results import Result
-from .text import first_line
+from .text import first_line, printable
 
 if TYPE_CHECKING:
     from .checks import Case
@@ -28,7 +28,9 @@ class Progress:
 
     def say(self, text: str, end: str = "\n") -> None:
         clear = "\r\x1b[K" if self._terminal else ""
-        print(f"{clear}[{time.monotonic() - self._began:4.0f} s] {text}", end=end, file=sys.stderr, flush=True)
+        print(
+            f"{clear}[{time.monotonic() - self._began:4.0f} s] {printable(text)}", end=end, file=sys.stderr, flush=True
+        )
 
     @contextlib.contextmanager
     def counting(self, label: str, total: int) -> Iterator[None]:

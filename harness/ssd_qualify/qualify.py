@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -41,7 +40,7 @@ def qualify(request: Request, progress: Progress) -> Evidence:
         setup = tasks.Setup({gpu.backend: Path(record.store_path)}, "cuda:0", threads)
     else:
         setup = tasks.Setup({backend: variant.path for backend, variant in variants.items()}, "cpu", threads)
-    where = f"{gpu.name} ({selection.target})" if gpu else "Triton's interpreter, with no GPU"
+    where = f"{gpu.name} ({selection.target})" if gpu else "the CPU"
     progress.say(f"{selection.suite} suite on {where}: {len(selection.routes)} routes, {jobs} workers")
 
     with Runner(setup, 1 if sanitized else jobs, timeout) as runner:
@@ -118,11 +117,13 @@ def _sanitize(evidence: Evidence, setup: tasks.Setup, timeout: float, progress: 
         runner = sanitizer.SanitizedRunner(setup, evidence.jobs, timeout, tool, entries)
         with ThreadPoolExecutor(1) as beside:
             control = beside.submit(runner.control)
-            # Workers that cannot start under the tool leave logs that say why, and a verdict that is not clean.
-            results = dict.fromkeys([case.id for case in selection.cases], Result("not-run", f"{tool} did not start"))
-            with contextlib.suppress(Refusal), runner:
-                runner.start()
-                results = _run_cases(runner, selection, evidence.variants, progress, tool)
+            try:
+                with runner:
+                    runner.start()
+                    results = _run_cases(runner, selection, evidence.variants, progress, tool)
+            except Refusal as refusal:  # the artifact is still written, with the tool's logs
+                progress.say(f"{tool}: {refusal}")
+                results = {case.id: Result("not-run", f"no worker started under {tool}") for case in selection.cases}
             evidence.sanitizer[tool] = runner.verdict(control.result())
         progress.say(f"{tool}: {evidence.sanitizer[tool]['verdict']}")
         for name, result in results.items():

@@ -13,7 +13,7 @@ _FAILURES_PER_ROUTE = 3
 
 def headline(document: Json) -> str:
     """The one sentence that says what the run does and does not show."""
-    where = f"{document['device']['name']} ({document['target']})" if document["device"] else "the interpreter"
+    where = f"{document['device']['name']} ({document['target']})" if document["device"] else "the CPU"
     if document["status"] != "pass":
         return f"FAILED: the {document['suite']} suite on {where}"
     if document["qualified"]:

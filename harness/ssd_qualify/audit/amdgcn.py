@@ -54,7 +54,7 @@ def _memory(words: int, shift: int, mask: int, float_atomic: str, compare_and_sw
 
 
 _DS, _FLAT, _BUFFER, _TYPED_BUFFER, _VFLAT, _VBUFFER = 0x36, 0x37, 0x38, 0x3A, 0x3B, 0x31
-_DUAL, _VOP3P = 0x32, 0x33
+_CDNA_SCALAR, _RDNA_SCALAR, _DUAL, _VOP3P = 0x30, 0x3D, 0x32, 0x33
 _DS_FLOAT, _DS_SWAP = "18-19 21 50-51 82-83 114-115", "16-17 48-49 80-81 112-113 126"
 _CDNA_ATOMICS = _memory(2, 18, 0x7F, "77-82", "65 97")
 _RDNA2_ATOMICS = ("63-64 95-96", "49 62 81 94")
@@ -67,8 +67,9 @@ _CDNA = _Family(
         _DS: _memory(2, 17, 0xFF, f"{_DS_FLOAT} 23-24 53 92 124 183-184", _DS_SWAP),
         _FLAT: _CDNA_ATOMICS,
         _BUFFER: _CDNA_ATOMICS,
+        _CDNA_SCALAR: _memory(2, 18, 0xFF, "", "65 97 129 161"),
     },
-    plain={0x30: 2, _TYPED_BUFFER: 2},
+    plain={_TYPED_BUFFER: 2},
     vop3=(0x34,),
     matrix=_opcodes("45-46 53-87 90-127"),
     vop2_literal=_opcodes("23-24 36-37"),
@@ -82,7 +83,7 @@ _RDNA2 = _Family(
         _FLAT: _memory(2, 18, 0x7F, *_RDNA2_ATOMICS),
         _BUFFER: _memory(2, 18, 0xFF, *_RDNA2_ATOMICS),
     },
-    plain={0x3D: 2, _TYPED_BUFFER: 2},
+    plain={_RDNA_SCALAR: 2, _TYPED_BUFFER: 2},
     vop3=(0x35, _VOP3P),
     matrix=frozenset(),
     vop2_literal=_opcodes("44-45 55-56"),
@@ -96,7 +97,7 @@ _RDNA3 = _Family(
         _FLAT: _memory(2, 18, 0x7F, *_RDNA3_ATOMICS),
         _BUFFER: _memory(2, 18, 0xFF, *_RDNA3_ATOMICS),
     },
-    plain={0x3D: 2, _TYPED_BUFFER: 2},
+    plain={_RDNA_SCALAR: 2, _TYPED_BUFFER: 2},
     vop3=(0x35, _VOP3P),
     matrix=_opcodes("64-69"),
     vop2_literal=_RDNA2.vop2_literal,
@@ -110,7 +111,7 @@ _RDNA4 = _Family(
         _VFLAT: _RDNA4_ATOMICS,
         _VBUFFER: _RDNA4_ATOMICS,
     },
-    plain={0x3D: 2},
+    plain={_RDNA_SCALAR: 2},
     vop3=(0x35, _VOP3P),
     matrix=_opcodes("64-74 80-90"),
     vop2_literal=_RDNA2.vop2_literal,

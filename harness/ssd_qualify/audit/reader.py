@@ -18,5 +18,5 @@ def read_code_object(image: bytes, entry: str) -> CodeObject:
         if elf.machine not in _READERS:
             raise ValueError(f"it is for machine {elf.machine}, not for a GPU")
         return _READERS[elf.machine](elf, entry)
-    except (struct.error, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (struct.error, LookupError, OverflowError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from error

@@ -1,0 +1,140 @@
+"""The audit: it passes the built bundle, agrees with NVIDIA's tools, and fails what it should."""
+
+import hashlib
+import json
+import os
+import random
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from qualify_support import edit_json
+from ssd_qualify import sanitizer
+from ssd_qualify.audit import msgpack, read_code_object, sass
+
+HARNESS = Path(__file__).resolve().parent.parent / "harness"
+
+
+def nvidia_tool(name, *words):
+    return subprocess.check_output([Path(sass.find_nvdisasm()).with_name(name), *words], text=True)
+
+
+def assemble(source, folder, arch):
+    (folder / "k.ptx").write_text(source)
+    nvidia_tool("ptxas", f"-arch={arch}", folder / "k.ptx", "-o", folder / "k.cubin")
+    return folder / "k.cubin"
+
+
+def edit_first_route(harness, backend, target, change):
+    def edit(manifest):
+        route = next(iter(manifest["routes"].values()))
+        change(route, route["objects"][target])
+
+    edit_json(harness.entry / f"torch-{backend}/manifest.json", edit)
+
+
+def test_the_built_bundle_passes_with_only_the_standard_library(bundle_path, variants):
+    command = [sys.executable, "-S", "-m", "ssd_qualify.audit", bundle_path, "--nvdisasm", sass.find_nvdisasm()]
+    done = subprocess.run(
+        [*command, "--report", "json"], env={**os.environ, "PYTHONPATH": str(HARNESS)}, capture_output=True, text=True
+    )
+    report = json.loads(done.stdout or pytest.fail(done.stderr))
+    assert (report["problems"], done.returncode) == ([], 0)
+    assert len(report["objects"]) == sum(len(r["objects"]) for v in variants.values() for r in v.routes.values())
+
+
+def test_cubin_resources_are_those_that_cuobjdump_prints(variants):
+    variant = variants["cuda"]
+    for target in variant.targets:
+        for route in {route["objects"][target]["entry"]: route for route in variant.routes_on(target)}.values():
+            file = variant.path / route["objects"][target]["file"]
+            read = read_code_object(file.read_bytes(), route["objects"][target]["entry"])
+            printed = re.search(r"REG:(\d+) STACK:(\d+)", nvidia_tool("cuobjdump", "--dump-resource-usage", file))
+            assert (read.registers, read.local_bytes) == tuple(map(int, printed.groups())), file
+
+
+@pytest.mark.parametrize(("backend", "target"), [("cuda", "sm_90a"), ("rocm", "gfx942")])
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda route, code: code["layout"][1].update(offset=12), "but the kernel reads"),
+        (lambda route, code: code["layout"].pop(), "but the kernel takes"),
+        (lambda route, code: code.update(shared=300_000), "bytes of shared memory"),
+        (lambda route, code: code.update(threads=2048), "threads, but allows"),
+        (lambda route, code: code.update(entry="other"), "no kernel named other"),
+        (lambda route, code: code.update(sha256="0" * 64), "SHA-256"),
+        (lambda route, code: route.update(max_registers=8), "above its cap of 8"),
+    ],
+)
+def test_a_manifest_that_its_code_contradicts_fails(harness, backend, target, change, said):
+    other = {"cuda": "rocm", "rocm": "cuda"}[backend]
+    (harness.entry / f"torch-{other}/manifest.json").unlink()
+    edit_first_route(harness, backend, target, change)
+    ending = harness("audit", harness.entry)
+    assert ending.status == 1 and said in ending.out
+
+
+def test_stray_code_and_code_with_atomics_for_another_gpu_fail(harness, tmp_path):
+    source = sanitizer.control_source("k").replace("st.global.u32", "red.global.add.f32")
+    image = assemble(source, tmp_path, "sm_80").read_bytes()
+    (harness.entry / "torch-cuda/planted.cubin").write_bytes(image)
+    planted = {"file": "planted.cubin", "entry": "k", "sha256": hashlib.sha256(image).hexdigest()}
+    edit_first_route(
+        harness, "cuda", "sm_90a", lambda route, code: (code.update(planted), route.update(matrix_units=True))
+    )
+    ending = harness("audit", harness.entry)
+    assert ending.status == 1
+    for said in ("is code for sm_80", "1 floating-point atomics", "no matrix instruction", "in no route"):
+        assert said in ending.out
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_atomics_are_told_apart_in_real_sass(tmp_path, arch):
+    store = "st.global.u32 [%pointer], %value;"
+    atomics = """
+        .reg .f64 %wide; cvt.rn.f64.u32 %wide, %value;
+        red.global.add.u32 [%pointer], %value;
+        red.global.add.f32 [%pointer + 8], %value;
+        red.global.add.f64 [%pointer + 16], %wide;
+        atom.global.add.noftz.f16x2 %value, [%pointer + 24], %value;
+        atom.shared.add.f32 %value, [word], %value;
+    """
+    file = assemble(sanitizer.control_source("k").replace(store, atomics + store), tmp_path, arch)
+    counts = sass.count(sass.disassemble(file, sass.find_nvdisasm()))
+    assert (counts.float_atomic, counts.matrix) == (3, 0) and counts.compare_and_swap >= 1
+    read = read_code_object(file.read_bytes(), "k")
+    assert (read.parameters, read.static_shared) == (((0, 8),), 4)
+
+
+def test_a_half_precision_move_is_no_matrix_instruction():
+    listing = "  /*0010*/  HFMA2.MMA R1, -RZ, RZ, 0, 0 ;\n  /*0020*/  @!P0 HGMMA.64x8x16.F32 R24, gdesc[UR4], R24 ;\n"
+    assert sass.count(listing).matrix == 1
+
+
+def test_damaged_code_objects_raise_only_value_errors(variants):
+    generator = random.Random(0)
+    for variant in variants.values():
+        code = next(iter(next(iter(variant.routes.values()))["objects"].values()))
+        image = (variant.path / code["file"]).read_bytes()
+        for size in (0, 10, 64, len(image) // 2):
+            with pytest.raises(ValueError):
+                read_code_object(image[:size], code["entry"])
+        refused = 0
+        for _ in range(300):
+            damaged = bytearray(image)
+            for _ in range(8):
+                damaged[generator.randrange(-2000, 3000)] = generator.randrange(256)
+            try:
+                read_code_object(bytes(damaged), code["entry"])
+            except ValueError:
+                refused += 1
+        assert refused
+
+
+def test_messagepack_of_each_width():
+    data = b"\x83\xa1a\x94\x05\xff\xcd\x01\x00\xd0\x80\xd9\x01b\xdc\x00\x03\xc0\xc3\xcb" + struct.pack(">d", 1.5)
+    assert msgpack.unpack(data + b"\xa0\xc4\x01x") == {"a": [5, -1, 256, -128], "b": [None, True, 1.5], "": b"x"}
