@@ -24,12 +24,12 @@ VOCABULARY, WIDTH, LAYERS = 32, 128, 2
 HEADS, HEADDIM, DSTATE, TAPS = 4, 64, 64, 4
 INNER = HEADS * HEADDIM
 BATCH = 16
-LOSS_GAP = 0.02  # the most that two mean losses over a tenth of the run may differ, as a share of the first loss
+LOSS_GAP = 0.005  # the most that two mean losses over a tenth of the run may differ, as a share of the first loss
 
 Scan = Callable[..., Tensor]
 
 
-def plain_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, _: int, **given: Any) -> Tensor:
+def plain_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int, **given: Any) -> Tensor:
     """The scan in float32, as one causal matrix for each head. It assumes one group and dt_softplus."""
     with torch.autocast(x.device.type, enabled=False):
         causal = torch.ones(x.shape[1], x.shape[1], device=x.device).tril()
@@ -125,7 +125,7 @@ def main() -> int:
         print(f"{index * span:9}{first:14.4f}{second:16.4f}")
     gap = float((ours - theirs).abs().max() / plain[0])
     print(f"Weights of two runs: {weights} and {again}, {'identical' if weights == again else 'DIFFERENT'}.")
-    print(f"Largest gap between the losses: {gap:.2%} of the first loss; {LOSS_GAP:.0%} is allowed.")
+    print(f"Largest gap between the losses: {gap:.2%} of the first loss; {LOSS_GAP:.1%} is allowed.")
     return 0 if weights == again and gap <= LOSS_GAP else 1
 
 

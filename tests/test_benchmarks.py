@@ -1,0 +1,72 @@
+"""The parts of benchmarks/ and examples/ that need no GPU."""
+
+import os
+import runpy
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
+from benchmarks.runner import Worker, choose
+from benchmarks.workloads import MODELS, SHAPES, Scan
+from ssd_qualify.errors import Refusal
+
+CPU = torch.device("cpu")
+SMALL = Scan("small", 2, 70, 4, groups=2, headdim=8, dstate=8)
+
+
+def test_step_sizes_and_decay_rates_are_a_trained_models():
+    inputs = Scan("strided", 1, 512, 80, headdim=2, dstate=2, strided=True).inputs(CPU)
+    steps = torch.nn.functional.softplus(inputs["dt"].float() + inputs["dt_bias"])
+    assert 0.001 <= steps.min() < steps.max() <= 0.1
+    assert -16 <= inputs["A"].min() < inputs["A"].max() <= -1
+    assert len({inputs[name].untyped_storage().data_ptr() for name in ("x", "dt", "B", "C")}) == 1
+
+
+@pytest.mark.parametrize(("name", "factor"), [("out", 1.1), ("dB", 1.1), ("dA", torch.nan)])
+def test_a_wrong_result_is_not_timed(name, factor):
+    inputs = SMALL.inputs(CPU)
+    upstream = upstream_for(inputs)
+    sample = Sample(SMALL, inputs, upstream)
+
+    def spoiled():
+        results = exact(SMALL, inputs, upstream)
+        return {**results, name: results[name] * factor}
+
+    assert max(sample.check(lambda: exact(SMALL, inputs, upstream)).values()) < 1e-12
+    assert torch.equal(upstream, upstream_for(inputs))
+    with pytest.raises(AssertionError, match=name):
+        sample.check(spoiled)
+
+
+def test_a_worker_that_raises_dies_or_hangs_is_replaced():
+    worker = Worker(timeout=300)
+    try:
+        assert worker.run(int, "x")["error"].startswith("ValueError")
+        assert worker.run(os._exit, 1) == {"error": "the process died"}
+        assert worker.run(dict, [("ms", 1)]) == {"ms": 1}
+    finally:
+        worker.close()
+    assert Worker(timeout=0.1).run(time.sleep, 300) == {"error": "no end in 0.1 s"}
+
+
+def test_workloads_are_chosen_by_name():
+    assert [workload.name for workload in choose(MODELS, MODELS + SHAPES, ["ragged*"])] == [
+        "ragged-4001",
+        "ragged-1000",
+    ]
+    with pytest.raises(Refusal, match="no workload matches 'raged'"):
+        choose(MODELS, MODELS + SHAPES, ["130m", "raged"])
+
+
+def test_the_examples_plain_scan_is_the_scan():
+    plain = runpy.run_path(str(Path(__file__).parent.parent / "examples/train_small_mamba2.py"))["plain_scan"]
+    workload = Scan("example", 2, 70, 4, headdim=8, dstate=8, dtype="fp32", gated=True)
+    inputs = workload.inputs(CPU)
+    inputs["initial_states"].zero_()
+    wanted = exact(workload, inputs, upstream_for(inputs))
+    del inputs["initial_states"]
+    found = step(plain, inputs, 256, upstream_for(inputs))
+    assert all(relative_error(result, wanted[name]) < 1e-4 for name, result in found.items())
