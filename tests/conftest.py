@@ -7,6 +7,7 @@ and otherwise in a subprocess under Triton's interpreter, where its other argume
 import importlib.util
 import multiprocessing
 import os
+import signal
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -77,6 +78,14 @@ def harness(bundle_path, tmp_path, monkeypatch, capsys):
     from qualify_support import Harness
 
     return Harness(bundle_path, tmp_path, monkeypatch, capsys)
+
+
+@pytest.fixture
+def ctrl_c():
+    """SIGINT raises KeyboardInterrupt, even in a background job, which starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,12 +15,18 @@ import pytest
 from qualify_support import edit_json
 from ssd_qualify import sanitizer
 from ssd_qualify.audit import msgpack, read_code_object, sass
+from ssd_qualify.errors import Refusal
 
 HARNESS = Path(__file__).resolve().parent.parent / "harness"
 
+try:
+    NVDISASM = sass.find_nvdisasm()
+except Refusal as refusal:
+    pytest.skip(str(refusal), allow_module_level=True)
+
 
 def nvidia_tool(name, *words):
-    return subprocess.check_output([Path(sass.find_nvdisasm()).with_name(name), *words], text=True)
+    return subprocess.check_output([Path(NVDISASM).resolve().with_name(name), *words], text=True)
 
 
 def assemble(source, folder, arch):
@@ -38,7 +44,7 @@ def edit_first_route(harness, backend, target, change):
 
 
 def test_the_built_bundle_passes_with_only_the_standard_library(bundle_path, variants):
-    command = [sys.executable, "-S", "-m", "ssd_qualify.audit", bundle_path, "--nvdisasm", sass.find_nvdisasm()]
+    command = [sys.executable, "-S", "-m", "ssd_qualify.audit", bundle_path, "--nvdisasm", NVDISASM]
     done = subprocess.run(
         [*command, "--report", "json"], env={**os.environ, "PYTHONPATH": str(HARNESS)}, capture_output=True, text=True
     )
@@ -104,7 +110,7 @@ def test_atomics_are_told_apart_in_real_sass(tmp_path, arch):
         atom.shared.add.f32 %value, [word], %value;
     """
     file = assemble(sanitizer.control_source("k").replace(store, atomics + store), tmp_path, arch)
-    counts = sass.count(sass.disassemble(file, sass.find_nvdisasm()))
+    counts = sass.count(sass.disassemble(file, NVDISASM))
     assert (counts.float_atomic, counts.matrix) == (3, 0) and counts.compare_and_swap >= 1
     read = read_code_object(file.read_bytes(), "k")
     assert (read.parameters, read.static_shared) == (((0, 8),), 4)

@@ -122,7 +122,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(harness):
     parser.feed(run.path.with_suffix(".html").read_text())
     assert not tags & {"b", "script", "link", "img"} and all(link.startswith("#") for link in links)
     assert any("out is <b>off</b>" in text for text in texts)
-    assert {*harness.routes, *(case["check"] for case in run.cases("pass"))} <= set(texts)
+    assert {*harness.routes, *(case["check"].partition(".")[2] for case in run.cases("pass"))} <= set(texts)
     assert harness("report", run.path).status == 2
 
 
@@ -171,6 +171,7 @@ def test_an_error_at_any_step_publishes_nothing(tmp_path, monkeypatch, error, ca
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_between_the_two_links_waits_for_both(tmp_path, monkeypatch):
     link = os.link
     monkeypatch.setattr(os, "link", lambda *paths: (link(*paths), signal.raise_signal(signal.SIGINT)))

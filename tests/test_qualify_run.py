@@ -98,6 +98,24 @@ def test_a_wrong_result_shows_its_coordinate_and_a_command_that_reruns_it(harnes
     assert [case["id"] for route in document["routes"] for case in route["cases"]] == [wrong]
 
 
+@pytest.mark.parametrize("device_lost", [False, True])
+def test_an_exception_costs_the_worker_only_if_the_device_is_lost(monkeypatch, device_lost):
+    def synchronize(device):
+        if device_lost:
+            raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(tasks, "_module", lambda path: None)
+    monkeypatch.setattr(checks, "run_case", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("torch.cuda.synchronize", synchronize)
+    setup = tasks.Setup({"cuda": Path()}, "cuda:0", 1)
+    if device_lost:
+        with pytest.raises(RuntimeError, match="illegal"):
+            tasks.run_case(setup, "cuda", None)
+    else:
+        result = tasks.run_case(setup, "cuda", None)
+        assert result.status == "fail" and result.message.startswith("ZeroDivisionError")
+
+
 def test_a_case_short_of_memory_is_tried_again_alone(harness):
     assert harness.run(*QUICK, script={case_ids(harness)[0][0]: "crowded"}).status == 0
 
@@ -179,6 +197,7 @@ def test_a_store_entry_that_changes_during_the_run_is_refused(harness):
     harness.assert_refused(harness.run(*QUICK, script={"*": "tamper"}), "was changed")
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_leaves_no_file_and_no_worker(harness, monkeypatch):
     scratch = Path(tempfile.mkdtemp(dir="/tmp"))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

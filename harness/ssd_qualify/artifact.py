@@ -94,7 +94,7 @@ def read(path: Path, kind: str = QUALIFICATION) -> Json:
         raise Refusal(f'{path} is not a document of `ssd-qualify run` with "schema": "{kind}"')
     if document.get("schema_version") != SCHEMA_VERSION:
         raise Refusal(
-            f"{path} has schema version {document.get('schema_version')}; this harness reads {SCHEMA_VERSION}"
+            f"{path} has schema version {document.get('schema_version')!r}; this harness reads {SCHEMA_VERSION}"
         )
     violation = schema_violation(kind, document)
     if violation:

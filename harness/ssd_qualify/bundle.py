@@ -86,7 +86,7 @@ def torch_backend() -> str:
 
 def load(variant: Path) -> ModuleType:
     """Load a variant through `kernels`, from its hashed sources alone."""
-    import kernels  # type: ignore[import-untyped]
+    import kernels
 
     # Under a cache prefix, Python would run bytecode from outside the store, which no hash covers.
     sys.pycache_prefix = None

@@ -15,6 +15,7 @@ _BASES = {
     "nix-database": "the hash in Nix's database on that host",
     "imported-archive": "the hash in an imported archive; that host had no Nix record of it",
 }
+_CASE_FIGURES = ("error", "bound_ratio", "microseconds")
 _FIGURES = ("worst error", "of bound", "time (µs)", "registers", "local bytes")
 
 
@@ -39,7 +40,7 @@ def render(document: Json) -> str:
         "Problems": "".join(_tag("pre", text) for text in _problems(document)),
         "What ran, and where": _definitions(_facts(document)),
         "Targets": _targets(document),
-        "Routes and checks": _matrix(document, checks),
+        "Routes and checks": _matrices(document, checks),
         "Failures": "\n".join(_failures(index, route) for index, route in enumerate(document["routes"])).strip(),
         "Skipped": "".join(_tag("p", f"{count} cases: {reason}") for reason, count in skips(document).items()),
         "The checks": _definitions({name: document["checks"].get(name) for name in checks}),
@@ -72,7 +73,7 @@ def _facts(document: Json) -> Json:
         "Device": f"{device['name']}, {device['architecture']}, {device['processors']} processors"
         if device
         else "none",
-        "Driver": ", ".join(filter(None, driver.values())) if driver else "none",
+        "Driver": ", ".join(filter(None, driver.values())) or "unknown" if driver else "none",
         "Bundle": document["result_dir"],
         "Module": document["kernel_module"],
         "NAR hash": document["nar_hash"],
@@ -99,27 +100,39 @@ def _targets(document: Json) -> str:
     return _table([_tag("th", title) for title in ("target", "status", "routes run", "qualified")], rows)
 
 
-def _matrix(document: Json, checks: list[str]) -> str:
-    header = [
-        _tag("th", "route"),
-        *(f"<th class=check>{_tag('span', name)}</th>" for name in checks),
-        *(_tag("th", title, "number") for title in _FIGURES),
-    ]
-    rows = []
-    for index, route in enumerate(document["routes"]):
-        statuses: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        for case in route["cases"]:
-            statuses[case["check"]][case["status"]] += 1
-        figures = [route[key] for key in ("error", "bound_ratio", "microseconds")]
-        figures += [most(route, "registers"), most(route, "local_bytes")]
-        name = _tag("th", route["name"], "fail" if route["status"] == "fail" else "")
-        cells = [_matrix_cell(index, statuses[check]) for check in checks]
-        rows.append([name, *cells, *(_tag("td", figure, "number") for figure in figures)])
+def _matrices(document: Json, checks: list[str]) -> str:
+    """One for each operation, since a route meets only its own operations' checks."""
+    by_operation = collections.defaultdict(list)
+    for check in checks:
+        by_operation[check.partition(".")[0]].append(check)
     legend = (
         "A cell counts the cases that passed, and out of how many where some did not: ✗ failed or never ran, "
         "○ skipped. The error is relative to float64; “of bound” is the worst element's error over its bound."
     )
-    return _tag("p", legend) + _table(header, rows)
+    tables = (_tag("h3", operation) + _matrix(document, names) for operation, names in by_operation.items())
+    return _tag("p", legend) + "\n".join(tables)
+
+
+def _matrix(document: Json, checks: list[str]) -> str:
+    header = [
+        _tag("th", "route"),
+        *(f"<th class=check>{_tag('span', name.split('.', 1)[-1])}</th>" for name in checks),
+        *(_tag("th", title, "number") for title in _FIGURES),
+    ]
+    rows = []
+    for index, route in enumerate(document["routes"]):
+        cases = [case for case in route["cases"] if case["check"] in checks]
+        if not cases:
+            continue
+        statuses: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        for case in cases:
+            statuses[case["check"]][case["status"]] += 1
+        figures = [max((case[key] for case in cases if key in case), default=None) for key in _CASE_FIGURES]
+        figures += [most(route, "registers"), most(route, "local_bytes")]
+        name = _tag("th", route["name"], "fail" if route["status"] == "fail" else "")
+        cells = [_matrix_cell(index, statuses[check]) for check in checks]
+        rows.append([name, *cells, *(_tag("td", figure, "number") for figure in figures)])
+    return _table(header, rows)
 
 
 def _matrix_cell(index: int, statuses: collections.Counter[str]) -> str:

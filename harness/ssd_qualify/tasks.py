@@ -54,7 +54,7 @@ def _plain(value: Any) -> Any:
 
 def start(setup: Setup) -> Json:
     """Open the device and load the bundle. Returns the modules by backend, and the software's versions."""
-    import kernels  # type: ignore[import-untyped]
+    import kernels
     import torch
 
     from . import checks  # noqa: F401  (imported now, so that no case is timed with it)

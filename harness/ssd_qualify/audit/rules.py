@@ -31,6 +31,7 @@ def cap_problems(route: Json, code: Json, registers: int, local_bytes: int) -> l
 
 
 def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: Instructions) -> list[str]:
+    """A route's claims are about its own targets: CDNA has matrix units for exact float32, and a twin's GPU has not."""
     shared = code["shared"] + read.static_shared
     rules = {
         f"it is code for {read.target}": read.target.removeprefix("sm_") != target["arch"],
@@ -44,7 +45,7 @@ def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: In
         ),
         "it holds no instruction": not counts.total,
         "it claims matrix units, but holds no matrix instruction": (
-            route["matrix_units"] and target["matrix_units"] and not counts.matrix
+            route["matrix_units"] and target["matrix_units"] and not code["twin"] and not counts.matrix
         ),
         f"it holds {counts.float_atomic} floating-point atomics": counts.float_atomic,
         f"it holds {counts.compare_and_swap} compare-and-swaps, which may be floating-point atomics": (

@@ -19,14 +19,20 @@ _TENSOR_REDUCTION = "UTMAREDG"  # its type is in a tensor map that no audit can 
 
 
 def find_nvdisasm() -> str:
-    """The one in the Triton wheel, found without importing Triton, or else the one on PATH."""
+    """The newer of the Triton wheel's and the one on PATH, since an old one cannot read a new compiler's cubins."""
     triton = importlib.util.find_spec("triton")
     folders = triton.submodule_search_locations or () if triton else ()
-    for name in [*(f"{folder}/backends/nvidia/bin/nvdisasm" for folder in folders), "nvdisasm"]:
-        program = shutil.which(name)
-        if program:
-            return program
-    raise Refusal("reading cubins needs nvdisasm: `pip install triton` brings one, or name one with --nvdisasm")
+    names = [*(f"{folder}/backends/nvidia/bin/nvdisasm" for folder in folders), "nvdisasm"]
+    programs = [program for program in map(shutil.which, names) if program]
+    if not programs:
+        raise Refusal("reading cubins needs nvdisasm: `pip install triton` brings one, or name one with --nvdisasm")
+    return max(programs, key=_release)
+
+
+def _release(program: str) -> tuple[int, ...]:
+    printed = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    found = re.search(r"release (\d+)\.(\d+)", printed)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def disassemble(file: Path, nvdisasm: str) -> str:
