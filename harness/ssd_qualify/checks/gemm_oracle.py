@@ -12,6 +12,7 @@ from .trial import Tolerance
 # ‖error‖/‖reference‖. docs/checks.md derives these.
 WHOLE = {"bf16": 2.2e-3, "fp16": 2.75e-4, "fp32": 4e-6, "tf32": 1e-3}
 _SAMPLE = 32  # rows and columns below which a norm is noise
+_TF32_SAMPLE = 7  # and terms, where the error comes from the few operands and not from the many results
 
 # Matrix units drop the low 13 bits of each operand.
 _TF32_OPERANDS = 2 * 2.0**-10
@@ -40,7 +41,8 @@ def reference(product: Product, precision: str) -> tuple[torch.Tensor, Tolerance
             size.add_(term.double().abs(), alpha=abs(factor))
     before_rounding = size.mul_(2 * (a.shape[1] + 2) * 2.0**-24).add_(operands)
     rounding = (value.abs() + before_rounding).mul_(ROUNDOFF[dtype]).add_(smallest_subnormal(dtype) / 2)
-    return value, Tolerance(rounding.add_(before_rounding), WHOLE[precision] if min(value.shape) >= _SAMPLE else None)
+    sampled = min(value.shape) >= _SAMPLE and (precision != "tf32" or a.shape[1] >= _TF32_SAMPLE)
+    return value, Tolerance(rounding.add_(before_rounding), WHOLE[precision] if sampled else None)
 
 
 def fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:

@@ -45,7 +45,7 @@ class Guard:
     def __init__(self, trial: Trial, poison: int = NAN_POISON) -> None:
         self._trial = trial
         self._poison = poison
-        self._zone = RED_ZONE if trial.red_zones else 0
+        self._zone = 0 if trial.sanitized else RED_ZONE  # a red zone would hide a stray read from memcheck
         self._placed: list[tuple[str, torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
         self._zones: list[torch.Tensor] = []
 

@@ -44,7 +44,7 @@ def judge(trial: Trial, problem: Problem, results: Tensors) -> None:
         whole = _whole(spec, dtype, gradient, expected.numel(), summed=name in spread)
         scale: torch.Tensor | float = floor * expected.numel() ** 0.5 / (whole or 1)
         if name in spread and spec.heads < 64:
-            scale = spread[name] * (1 if spec.dtype == "fp32" and dtype == _FP32 else 16) + scale
+            scale = spread[name] * _coherence(spec, name) + scale
         trial.expect_close(name, results[name], dtype, expected, Tolerance(element, whole, scale))
 
 
@@ -54,6 +54,18 @@ def _multiple(spec: Spec, stored: torch.dtype, gradient: bool) -> float:
     if spec.decay in _STEEP and computed != _FP32:
         multiple += STEEP_GRADIENT if gradient else STEEP_OUTPUT
     return multiple + (ROUNDOFF[stored] if stored != computed else 0.0)
+
+
+def _coherence(spec: Spec, name: str) -> float:
+    """How far a sum over tokens typically exceeds the norm of its terms.
+
+    With few heads such a sum can come out near 0 by chance, so its error is held against its typical size.
+    A pair of tokens enters the term of every token between them, so terms agree for as long as the state remembers.
+    """
+    if spec.dtype == "fp32":
+        return 1.0
+    memory = spec.length if spec.decay == "slow" else min(spec.length, 64)
+    return 2.0 if name == "dD" else max(2.0, memory**0.5)
 
 
 def _underflow(spec: Spec, name: str, gradient: bool) -> float:

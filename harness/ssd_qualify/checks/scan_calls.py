@@ -56,8 +56,14 @@ def run(
 
 def verified(trial: Trial, problem: Problem, layout: str = "dense") -> Tensors:
     results = run(trial, problem, layout)
-    scan_bounds.judge(trial, problem, results)
+    if trial.sanitized:  # there the oracle's hundreds of launches and allocations would take longer than the kernels
+        problem = Problem(problem.spec, _on_host(problem.tensors), _on_host(problem.upstream))
+    scan_bounds.judge(trial, problem, _on_host(results) if trial.sanitized else results)
     return results
+
+
+def _on_host(tensors: Tensors) -> Tensors:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def _projection(guard: Guard, tensors: Tensors) -> Tensors:

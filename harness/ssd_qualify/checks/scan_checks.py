@@ -62,12 +62,13 @@ def selection(trial: Trial, base: Described) -> None:
         trial.expect_same(what, run(trial, first, "offset"), _share(problem, expected, 0))
 
 
-def non_finite(trial: Trial, base: Described, victim: int, token: int, planted: list[list[str]]) -> None:
-    """`token` counts from the start of sequence `victim`. `planted` pairs an input with "nan", "inf" or "-inf"."""
+def non_finite(trial: Trial, base: Described, victim: int, planted: list[tuple[str, str, int]]) -> None:
+    """Each of `planted` is an input ("out" for its gradient), a value, and an index into sequence `victim`."""
     problem = make(trial, base)
     clean, spans = run(trial, problem), problem.spec.spans()[0]
-    row, start = spans[victim].row, spans[victim].start
-    for name, value in planted:
+    row, start, end, _ = spans[victim]
+    for name, value, index in planted:
+        token = index % (end - start)
         spoiled = (problem.upstream if name == "out" else problem.tensors)[name].clone()
         spoiled[row, start + token].fill_(float(value))
         changed = replace(problem, upstream={**problem.upstream, name: spoiled})

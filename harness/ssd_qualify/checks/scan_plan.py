@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from . import scan_checks as run
@@ -29,6 +30,10 @@ def _edge(scope: Scope) -> int:
 
 def _sizes(scope: Scope, headdim: int, dstate: int) -> Params:
     return {"headdim": scope.fit("headdim", headdim), "dstate": scope.fit("dstate", dstate)}
+
+
+def _model_sizes(scope: Scope) -> Params:
+    return _sizes(scope, 64, scope.route["admits"].get("max_dstate", 128))
 
 
 def _base(scope: Scope, **changes: Any) -> Params:
@@ -167,7 +172,7 @@ def _groupings(scope: Scope) -> Iterator[tuple[str, Params]]:
     """Three sequences side by side, in each way that a call can hold them."""
     edge = _edge(scope)
     lengths = [37, 2 * edge + 9, edge + 3] if scope.roomy else [5, 70, 3]
-    for marker in _markers(scope)[: 2 if scope.suite == "full" else 1]:
+    for marker in _markers(scope)[::-1][: 2 if scope.suite == "full" else 1]:
         # A sequence alone has one last state, so only one of the two that it has here may carry a gradient.
         flows = ["out", "varlen_states" if marker == "cu_seqlens" else "final_states"]
         yield marker, _base(scope, **_packing(marker, lengths, rows=1), flows=flows)
@@ -180,16 +185,17 @@ def _independence(scope: Scope) -> Cases:
         yield label, {"base": base}
     if scope.suite == "full" and not _marker(scope):
         # More work than the GPU takes at once, so that a program goes on from one sequence to the next.
-        yield "waves", {"base": _base(scope, batch=3, heads=96, **_sizes(scope, 64, 256))}
+        yield "waves", {"base": _base(scope, batch=3, heads=96, **_model_sizes(scope))}
 
 
 def _non_finite(scope: Scope) -> Cases:
-    planted = [["x", "nan"], ["B", "inf"], ["dt", "nan"], ["C", "nan"], ["x", "-inf"], ["dt", "inf"], ["z", "nan"]]
-    planted = planted[: None if scope.suite == "full" else 2] + [["out", "nan"]] * _backward(scope)
+    """A sequence's first token is within reach of the one before it, and its last of the one after."""
+    leaky = [["x", "nan"], ["B", "inf"], ["dt", "nan"], ["C", "nan"]][: 4 if scope.suite == "full" else 1]
+    planted = [[*kind, token] for kind in leaky + [["out", "nan"]] * _backward(scope) for token in (0, -1)]
+    if scope.suite == "full":
+        planted += [["x", "-inf", 70], ["dt", "inf", 70], ["z", "nan", 64], ["B", "nan", 64]]
     for label, base in _groupings(scope):
-        # At a sequence's first token it is within reach of the one before; near its last, of the one after.
-        token = {"cu_seqlens": 2 * _edge(scope) + 8 if scope.roomy else 69, "seq_idx": 0, "batch": 70}[label]
-        yield label, {"base": base, "victim": 1, "token": token, "planted": planted}
+        yield label, {"base": base, "victim": 1, "planted": planted}
 
 
 def _once(scope: Scope, base: Params | None = None, **params: Any) -> Cases:
@@ -237,7 +243,7 @@ def _poison(scope: Scope) -> Cases:
 
 
 def _repeat(scope: Scope) -> Cases:
-    large = {"heads": 72, **_sizes(scope, 64, 256)} if scope.suite == "full" and not _marker(scope) else {}
+    large = {"heads": 72, **_model_sizes(scope)} if scope.suite == "full" and not _marker(scope) else {}
     yield "", {"base": _base(scope, **large, **_packed_if_needed(scope, [30, 70])), "count": scope.repeat}
 
 
@@ -247,8 +253,7 @@ def _graph(scope: Scope) -> Cases:
 
 
 def _model(scope: Scope) -> Cases:
-    dstate = scope.route["admits"].get("max_dstate", 128)
-    sizes = {"batch": 8, "length": 576, "heads": 80, "groups": 1, **_sizes(scope, 64, dstate)}
+    sizes = {"batch": 8, "length": 576, "heads": 80, "groups": 1, **_model_sizes(scope)}
     packing = _packed_if_needed(scope, [60 + at * 37 % 60 for at in range(24)])
     yield "", {"base": _base(scope, **{**sizes, **packing, "dtypes": {}})}
 
@@ -272,7 +277,7 @@ def _float64(name: str, cases: Callable[[Scope], Cases], suites: str, descriptio
     return check(run.against_float64, cases, suites, description, name=name)
 
 
-BACKWARD = (
+_SHARED = (
     _float64("lengths", _lengths, "full quick sanitizer interpreter", "Boundary lengths from 0, against float64"),
     _float64("shapes", _shapes, "full quick first", "Tiny, odd and widest headdim, dstate, heads and groups"),
     _float64("options", _options, "full quick first", "Each option alone, none, and all together"),
@@ -294,8 +299,12 @@ BACKWARD = (
 )
 
 FORWARD = (
-    *BACKWARD,
+    *_SHARED,
     check(run.prefix, _prefix, "full quick first", "A prefix gives a prefix of the output"),
     check(run.later_tokens, _later_tokens, "full first", "Later finite tokens, however extreme, change no bit"),
     check(run.cut, _cut, "full quick first", "A sequence cut at multiples of 64 gives the bits of the whole"),
 )
+
+# An interpreted backward takes seconds, so the interpreter suite leaves out the checks that make many calls.
+_MANY_CALLS = ("bad_boundaries", "non_finite", "chunk_size", "strides")
+BACKWARD = tuple(replace(c, suites=c.suites - {"first"}) if c.name in _MANY_CALLS else c for c in _SHARED)

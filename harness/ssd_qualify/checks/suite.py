@@ -27,7 +27,7 @@ def plan(routes: Sequence[Route], target: str, options: Options) -> list[Case]:
             name, route = f"{scope.operation}.{check.name}", scope.route["name"]
             for label, params in check.cases(scope) if check.applies(scope) else ():
                 if options.suite == "sanitizer":
-                    params = {**params, "red_zones": False}  # they would hide a stray read from memcheck
+                    params = {**params, "sanitized": True}
                 identity = ":".join(filter(None, (route, name, scope.precision, label)))
                 cases.append(Case(identity, route, name, params, check.exclusive))
     return cases
@@ -70,7 +70,7 @@ def run_case(bundle: Any, case: Case, device: torch.device) -> Outcome:
 
 def _run(bundle: Any, case: Case, device: torch.device) -> Outcome:
     params = dict(case.params)
-    trial = Trial(bundle, case, device, red_zones=params.pop("red_zones", True))
+    trial = Trial(bundle, case, device, sanitized=params.pop("sanitized", False))
     status, message, coordinate = "pass", "", None
     with bundle.record_launches() as launches:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
 import json
@@ -45,10 +46,10 @@ class Trial:
     Workers share a GPU by time slices, so each wait for the device costs milliseconds.
     """
 
-    def __init__(self, bundle: Any, case: Case, device: torch.device, red_zones: bool = True) -> None:
+    def __init__(self, bundle: Any, case: Case, device: torch.device, sanitized: bool = False) -> None:
         self.bundle = bundle
         self.device = device
-        self.red_zones = red_zones
+        self.sanitized = sanitized  # meant to run under compute-sanitizer
         self.backward = case.check.startswith("scan_backward.")
         self.subject = case.check  # what is being run now, for messages
         self.error: float | None = None
@@ -156,12 +157,12 @@ class Trial:
 
 
 def _read(scalars: list[torch.Tensor]) -> Iterator[float]:
-    """Their values, with one copy for each dtype."""
-    by_dtype = {
-        dtype: iter(torch.stack([scalar for scalar in scalars if scalar.dtype == dtype]).tolist())
-        for dtype in {scalar.dtype for scalar in scalars}
-    }
-    return (next(by_dtype[scalar.dtype]) for scalar in scalars)
+    """Their values, with one copy for each dtype and device."""
+    groups = collections.defaultdict(list)
+    for scalar in scalars:
+        groups[scalar.dtype, scalar.device].append(scalar)
+    values = {kind: iter(torch.stack(group).tolist()) for kind, group in groups.items()}
+    return (next(values[scalar.dtype, scalar.device]) for scalar in scalars)
 
 
 def _located(what: str, wrong: torch.Tensor, shown: Mapping[str, torch.Tensor]) -> Failure:
