@@ -79,7 +79,7 @@ def _underflow(spec: Spec, name: str, gradient: bool) -> float:
 
 def _whole(spec: Spec, stored: torch.dtype, gradient: bool, count: int, summed: bool) -> float | None:
     """None where a norm would rest on so few roundings that it is noise."""
-    sampled = spec.batch * spec.length * spec.heads >= 128 and (count >= 512 or summed)
+    sampled = spec.batch * spec.length * spec.heads >= 128 and (count >= 256 or summed)
     ample = spec.dtype == "fp32" and stored == _FP32 and count >= 64 and not summed  # far above float32's noise
     if not sampled and not ample:
         return None
