@@ -28,6 +28,11 @@ DEVICE float exp2_fast(float value) {
   return value;
 }
 
+DEVICE float log2_fast(float value) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 DEVICE float reciprocal_fast(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
@@ -51,6 +56,14 @@ DEVICE float2 unpack(u32 pair) {
   if (BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   return {from_fp16(u16(pair)), from_fp16(u16(pair >> 16))};
 }
+
+DEVICE u32 with_positive_zeros(u32 pair) {
+  asm("add.rn." HALF "x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  return pair;
+}
+
+// Hides a value from the optimiser, which then neither moves nor repeats the work behind it. For whole warps.
+DEVICE int opaque(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
 
 // ---- Barriers
 
@@ -186,34 +199,34 @@ DEVICE u64 describe(u32 panel, u32 offset) {
   return u64(1u << 30 | 1024 / 16) << 32 | ((1024 / 16) << 16) + panel / 16 + offset / 16;
 }
 
-#define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define WGMMA "{\n.reg .pred add;\nsetp.ne.b32 add, %32, 0;\n"                                 \
-              "wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF                      \
-              " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "  \
-              "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+#define EIGHT(how, d, i) how(d[i]), how(d[i + 1]), how(d[i + 2]), how(d[i + 3]), \
+                         how(d[i + 4]), how(d[i + 5]), how(d[i + 6]), how(d[i + 7])
+#define WGMMA_AS(how, add, d, operands, ...)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF                           \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "  \
+               "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands    \
+               : EIGHT(how, d, 0), EIGHT(how, d, 8), EIGHT(how, d, 16), EIGHT(how, d, 24) : "n"(add), __VA_ARGS__)
+// A product that overwrites `d` must not name it as an input, or it would occupy registers from the kernel's start.
+#define WGMMA(add, ...) if (add) WGMMA_AS("+f", 1, __VA_ARGS__); else WGMMA_AS("=f", 0, __VA_ARGS__)
 
 // Bytes from one 16 terms of a sum to the next, which lie along a panel's rows or down its columns.
 DEVICE constexpr u32 term_stride(bool rows_are_summed) { return rows_are_summed ? 16 * 128 : 32; }
 
-// d = a·b, or d += a·b, for two panels.
+constexpr bool AS_IS = false, TRANSPOSED = true;
+
+// d = a·b, or d += a·b, for two panels. `add` must be known when compiling.
 template <bool TRANSPOSE_A, bool TRANSPOSE_B>
 DEVICE void multiply_panels(Accumulator& d, u32 a, u32 b, bool add) {
   UNROLL for (int k = 0; k < 4; ++k)
-    asm volatile(WGMMA "%33, %34, add, 1, 1, %35, %36;\n}"
-                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)
-                 : "r"(int(add || k > 0)), "l"(describe(a, term_stride(TRANSPOSE_A) * k)),
-                   "l"(describe(b, term_stride(!TRANSPOSE_B) * k)), "n"(int(TRANSPOSE_A)), "n"(int(!TRANSPOSE_B)));
+    WGMMA(add || k > 0, d, "%33, %34, %32, 1, 1, %35, %36;", "l"(describe(a, term_stride(TRANSPOSE_A) * k)),
+          "l"(describe(b, term_stride(!TRANSPOSE_B) * k)), "n"(int(TRANSPOSE_A)), "n"(int(!TRANSPOSE_B)));
 }
 
 // The same with a in registers.
 template <bool TRANSPOSE_B>
 DEVICE void multiply_fragment(Accumulator& d, const Fragment& a, u32 b, bool add) {
   UNROLL for (int k = 0; k < 4; ++k)
-    asm volatile(WGMMA "{%33, %34, %35, %36}, %37, add, 1, 1, %38;\n}"
-                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)
-                 : "r"(int(add || k > 0)), "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),
-                   "l"(describe(b, term_stride(!TRANSPOSE_B) * k)), "n"(int(!TRANSPOSE_B)));
+    WGMMA(add || k > 0, d, "{%33, %34, %35, %36}, %37, %32, 1, 1, %38;",
+          "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),
+          "l"(describe(b, term_stride(!TRANSPOSE_B) * k)), "n"(int(!TRANSPOSE_B)));
 }
-
-constexpr bool AS_IS = false, TRANSPOSED = true;

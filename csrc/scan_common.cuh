@@ -20,12 +20,18 @@ enum Kind { ABSENT, FP32, BFLOAT16, FLOAT16 };
 
 DEVICE Kind kind_of(int flags, int position) { return Kind(flags >> position & 3); }
 
-DEVICE float load_any(const void* tensor, Kind kind, i64 at) {
-  if (kind == ABSENT) return 0.f;
-  if (kind == FP32) return __ldg(static_cast<const float*>(tensor) + at);
-  const u16 bits = __ldg(static_cast<const u16*>(tensor) + at);
-  return kind == BFLOAT16 ? from_bf16(bits) : from_fp16(bits);
-}
+// An element of a tensor of any kind. Nothing waits for the load until `value` is called. An absent one is 0.
+struct Raw {
+  Kind kind;
+  u32 bits = 0;
+  DEVICE Raw(const void* tensor, Kind kind, i64 at) : kind(kind) {
+    asm volatile(
+        "{\n.reg .pred single, half;\nsetp.eq.s32 single, %2, 1;\nsetp.gt.s32 half, %2, 1;\n"
+        "@single ld.global.nc.u32 %0, [%1];\n@half ld.global.nc.u16 %0, [%1];\n}"
+        : "+r"(bits) : "l"(static_cast<const char*>(tensor) + at * (kind == FP32 ? 4 : 2)), "r"(int(kind)));
+  }
+  DEVICE float value() const { return kind == FP32 ? __uint_as_float(bits) : kind == BFLOAT16 ? from_bf16(bits) : from_fp16(bits); }
+};
 
 DEVICE void store_any(void* tensor, Kind kind, i64 at, float value) {
   if (kind == FP32) {

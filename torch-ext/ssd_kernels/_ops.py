@@ -1,10 +1,17 @@
-"""The torch.library namespace. It is the module's name, so two bundles can be loaded side by side."""
+"""The torch.library namespace, and when a call has to go through it.
+
+The namespace is the module's name, so two bundles can be loaded side by side.
+"""
+
+from __future__ import annotations
 
 import re
 
 import torch
+from torch.autograd import forward_ad
 
 _NAMESPACE = re.sub(r"\W", "_", __package__)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
 library = torch.library.Library(_NAMESPACE, "FRAGMENT")
 ops = getattr(torch.ops, _NAMESPACE)
@@ -12,3 +19,22 @@ ops = getattr(torch.ops, _NAMESPACE)
 
 def add_op_namespace_prefix(name: str) -> str:
     return f"{_NAMESPACE}::{name}"
+
+
+def is_observed(tensors: tuple[torch.Tensor | None, ...]) -> bool:
+    """Whether a compiler, tracer, transform or tensor subclass has to see this call as an operator."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+        or any(type(tensor) not in _PLAIN for tensor in tensors)
+    )
+
+
+def needs_gradient(tensors: tuple[torch.Tensor | None, ...]) -> bool:
+    """Whether autograd must record this call. A forward-mode tangent is refused, since it would be dropped."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in given):
+        raise ValueError("a tensor has a forward-mode tangent, but ssd-kernels has only reverse-mode gradients")
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)

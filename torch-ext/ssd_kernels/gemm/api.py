@@ -6,8 +6,8 @@ import math
 import numbers
 
 import torch
-from torch.autograd import forward_ad
 
+from .._ops import is_observed, needs_gradient
 from ..runtime.device import require_gpu
 from ..runtime.tensors import check_float, check_tensor
 from .ops import gemm_into_op, gemm_op
@@ -17,7 +17,6 @@ from .routes import OPS
 MAX_K = 2**31 - 1024  # kernels count terms in 32 bits, and look a few blocks ahead
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 _SHAPES = {"nn": "(M, K) and (K, N)", "tn": "(K, M) and (K, N)", "nt": "(M, K) and (N, K)"}
 
 
@@ -65,12 +64,10 @@ def gemm(
         precision = "exact"  # products of half-precision numbers lose nothing
 
     tensors = a, b, bias, out
-    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors):
-        raise ValueError("a tensor has a forward-mode tangent, but gemm has only reverse-mode gradients")
-    wants_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    wants_gradient = needs_gradient(tensors)
     if out is not None and wants_gradient:
         raise ValueError("out is given and a tensor requires a gradient; leave out unset, or use torch.no_grad()")
-    if wants_gradient or _is_observed(tensors):
+    if wants_gradient or is_observed(tensors):
         if out is None:
             result: torch.Tensor = gemm_op(a, b, bias, op, alpha, precision)
             return result
@@ -80,21 +77,6 @@ def gemm(
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return product(a, b, bias, out, op, alpha, beta, precision)
-
-
-def _is_observed(tensors: tuple[torch.Tensor | None, ...]) -> bool:
-    """Whether a compiler, tracer, transform or tensor subclass has to see this call as an operator."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-        or any(type(tensor) not in _PLAIN for tensor in tensors)
-    )
-
-
-def _has_tangent(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _scalar(name: str, value: float) -> float:

@@ -45,7 +45,7 @@ def compile_triton(route: Route, target: Target) -> CodeObject:
         raise ValueError(f"route {route.name} needs Triton's scratch memory, which the launcher does not supply")
     if metadata.shared > target.shared_limit:
         raise ValueError(
-            f"route {route.name} needs {metadata.shared} bytes of shared memory; {target.name} has {target.shared_limit}"
+            f"route {route.name} needs {metadata.shared} bytes of shared memory, above {target.shared_limit}"
         )
     # Triton appends a pointer for each kind of scratch memory that its version knows. They stay null.
     scratch = [Arg("global_scratch", "*i8")]

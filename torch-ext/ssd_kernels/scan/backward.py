@@ -82,10 +82,11 @@ def backward(
 def _through_gate(
     problem: Problem, x: Operand, d_out: Operand, z: torch.Tensor | None, y_then_dz: torch.Tensor | None
 ) -> tuple[Operand, torch.Tensor | None]:
-    """The gradient of the output before its gate, and that of a per-channel D."""
+    """The gradient of the output before its gate, and that of D, from the unrounded values."""
     windows = ceil_div(problem.tokens, CHUNK)
-    per_channel = problem.flags & routes.D_PER_CHANNEL
-    shares = problem.empty(windows, problem.heads, problem.headdim, dtype=torch.float32) if per_channel else None
+    shares = (
+        problem.empty(windows, problem.heads, problem.headdim, dtype=torch.float32) if problem.D is not None else None
+    )
     gate, dy = (None, None) if z is None else (Operand(z), problem.empty_like_x())
     problem.launch(
         problem.route(routes.GATE),
@@ -94,7 +95,8 @@ def _through_gate(
         *map(address, (y_then_dz, dy, shares)),
         *problem.shape_args,
     )
-    return d_out if dy is None else Operand(dy), None if shares is None else shares.sum(0)
+    dD = None if shares is None else shares.sum(0 if problem.flags & routes.D_PER_CHANNEL else (0, 2))
+    return d_out if dy is None else Operand(dy), dD
 
 
 def _like_checkpoints(problem: Problem, states: torch.Tensor | None) -> torch.Tensor | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._ops import add_op_namespace_prefix, library, ops
+from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
 from .backward import backward
 from .forward import forward
 
@@ -20,8 +21,7 @@ library.define(f"scan({_INPUTS}, bool return_final, ScalarType? varlen_dtype) ->
 library.define(f"scan_backward(Tensor d_out, Tensor? d_last, {_INPUTS}) -> Tensor[]")
 library.impl("scan", forward, "CompositeExplicitAutograd")
 library.impl("scan_backward", backward, "CompositeExplicitAutograd")
-scan = ops.scan.default
-scan_backward = ops.scan_backward.default
+scan_op, scan_backward_op = ops.scan.default, ops.scan_backward.default
 
 
 @torch.library.register_fake(add_op_namespace_prefix("scan"), lib=library)
@@ -60,7 +60,8 @@ def _differentiate(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[torc
         if cu_seqlens is not None:  # the final state is the last sequence's
             d_final = torch.nn.functional.pad(d_final, (0, 0, 0, 0, 0, 0, cu_seqlens.shape[0] - 2, 0))
         d_last = d_final if d_last is None else d_final + d_last
-    results = iter(scan_backward(d_out, d_last, *tensors, *ctx.options))
+    through_operator = torch.is_grad_enabled() or is_observed((d_out, d_last, *tensors))
+    results = iter((scan_backward_op if through_operator else backward)(d_out, d_last, *tensors, *ctx.options))
     wanted = [None if tensor is None else next(results) for tensor in tensors[:_DIFFERENTIABLE]]
     return (*wanted, *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
 
@@ -71,3 +72,27 @@ def _refuse_second_order(ctx: Any, gradients: list[torch.Tensor | None]) -> None
 
 torch.library.register_autograd(add_op_namespace_prefix("scan"), _differentiate, setup_context=_save, lib=library)
 torch.library.register_autograd(add_op_namespace_prefix("scan_backward"), _refuse_second_order, lib=library)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's autograd without the dispatcher, which would triple a call's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        results = forward(*inputs)
+        _save(ctx, inputs, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return _differentiate(ctx, list(gradients))
+
+
+def scan(*inputs: Any) -> Sequence[torch.Tensor]:
+    """`forward`, by the cheapest way that still shows the call to whatever needs to see it."""
+    tensors = inputs[:_TENSORS]
+    recorded = needs_gradient(tensors)
+    run: Callable[..., Sequence[torch.Tensor]] = (
+        scan_op if is_observed(tensors) else _Eager.apply if recorded else forward
+    )
+    return run(*inputs)

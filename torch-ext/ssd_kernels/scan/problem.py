@@ -94,7 +94,7 @@ class Problem:
             | routes.D_PER_CHANNEL * (D is not None and D.dim() == 2)
         )
         self.max_spans = self.final_slots = self.batch
-        self._spans = None
+        self._spans: torch.Tensor | None = None
         if cu_seqlens is not None:
             self.final_slots = cu_seqlens.shape[0] - 1
             self.max_spans = self.final_slots + 2

@@ -14,6 +14,7 @@ CHUNK = 256  # tokens between the states that the backward pass keeps
 TILES = CHUNK // BLOCK
 LANE = 64  # channels of a head that the chunked backward kernels take in one step
 MAX_DSTATE = 256
+MAX_SEGMENTS = 6  # that Hopper's sweeps cut a sequence into, to keep idle processors busy
 
 # A token's decay is at least 2**this, which is 0 in float32. Sums of logarithms then keep their precision.
 MIN_LOG2_DECAY = -150.0
@@ -46,7 +47,7 @@ _SHAPE_ARGS = (Arg("spans", "*i32"), *args("batch length heads groups headdim ds
 def _sweep_args(dtype: str) -> tuple[Arg, ...]:
     """A sweep's last arguments, in Triton and in CUDA C++."""
     return (
-        *args("D initial varlen", "*i16"),
+        Arg("D", "*i16"),
         Arg("final", "*fp32"),
         Arg("checkpoints", f"*{dtype}", 16),
         *_SHAPE_ARGS,
@@ -64,7 +65,8 @@ def _projections_args(dtype: str) -> tuple[Arg, ...]:
 
 _PANEL = 64 * 64 * 2  # bytes of shared memory
 _CUDA_CONSTANTS = (
-    "CHUNK MIN_LOG2_DECAY SOFTPLUS D_PER_CHANNEL GATED DT_KIND A_KIND D_KIND BIAS_KIND INITIAL_KIND VARLEN_KIND"
+    "CHUNK MAX_SEGMENTS MIN_LOG2_DECAY SOFTPLUS D_PER_CHANNEL GATED "
+    "DT_KIND A_KIND D_KIND BIAS_KIND INITIAL_KIND VARLEN_KIND"
 )
 
 
@@ -87,13 +89,18 @@ def _hopper(
 def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
     has_output = slot != STATES
     stages = 2 if has_output and dstate == 256 else 4
-    panels = stages * (1 + dstate // 64) * (1 + has_output) + 2 * has_output
+    panels = stages * (1 + dstate // 64) * (1 + has_output) + 2 * has_output + (slot != FORWARD)
     return _hopper(
         *(slot, dtype, dstate, "sweep"),
         threads=128 * (2 + has_output),
         shared=panels * _PANEL + (stages + 1) * 1024,
         defines={"MODE": (FORWARD, STATES, REVERSED).index(slot), "DSTATE": dstate, "STAGES": stages},
-        args=(*args("values keys queries gate out", TENSOR_MAP), *_STEP_ARGS, *_sweep_args(dtype)),
+        args=(
+            *args("values keys queries gate out", TENSOR_MAP),
+            *_STEP_ARGS,
+            *args("initial varlen", "*i16"),
+            *_sweep_args(dtype),
+        ),
         tile={"tokens": BLOCK, "channels": 64, "states": dstate},
     )
 
@@ -153,9 +160,11 @@ def _triton(step: str, family: _Family, dtype: str, source: TritonSource, *, suf
     )
 
 
-def _sweep(family: _Family, dtype: str, dstate: int, channels: int, states: int, warps: int, stages: int) -> Route:
-    constants = {"CHANNELS": channels, "STATES": states, "SLICES": dstate // states}
-    constants["PRECISION"] = family.precision(dtype)  # type: ignore[assignment]
+def _sweep(
+    family: _Family, dtype: str, dstate: int, channels: int, states: int, terms: int, warps: int, stages: int
+) -> Route:
+    tile = {"CHANNELS": channels, "STATES": states, "SLICES": dstate // states, "TERMS": terms}
+    constants = {**tile, "PRECISION": family.precision(dtype)}
     return _triton(
         "sweep",
         family,
@@ -167,7 +176,7 @@ def _sweep(family: _Family, dtype: str, dstate: int, channels: int, states: int,
         args=(
             *_operands("values keys queries gate", dtype),
             Arg("out", f"*{dtype}", 16),
-            Arg("decays", "*fp32"),
+            *args("decays initial", "*fp32"),
             *_sweep_args(dtype),
         ),
         tile={"tokens": BLOCK, "channels": channels, "states": states},
@@ -176,12 +185,14 @@ def _sweep(family: _Family, dtype: str, dstate: int, channels: int, states: int,
 
 def _portable_sweeps() -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
-        yield _sweep(_NVIDIA, dtype, 128, channels=64, states=128, warps=8, stages=2)
-        yield _sweep(_NVIDIA, dtype, 256, channels=32, states=128, warps=8, stages=1)
-    yield _sweep(_NVIDIA, "fp32", 256, channels=32, states=32, warps=8, stages=1)
+        yield _sweep(_NVIDIA, dtype, 128, channels=64, states=128, terms=64, warps=4, stages=2)
+        yield _sweep(_NVIDIA, dtype, 256, channels=32, states=128, terms=64, warps=4, stages=1)
+        yield _sweep(_CDNA, dtype, 256, channels=32, states=64, terms=64, warps=4, stages=1)
+    yield _sweep(_NVIDIA, "fp32", 128, channels=64, states=64, terms=64, warps=4, stages=1)
+    yield _sweep(_NVIDIA, "fp32", 256, channels=32, states=32, terms=32, warps=4, stages=1)
+    yield _sweep(_CDNA, "fp32", 256, channels=32, states=32, terms=16, warps=4, stages=1)
     for dtype in DTYPES:
-        yield _sweep(_CDNA, dtype, 256, channels=32, states=64, warps=4, stages=1)
-        yield _sweep(_RDNA, dtype, 256, channels=16, states=32, warps=8, stages=1)
+        yield _sweep(_RDNA, dtype, 256, channels=32, states=32, terms=16, warps=8, stages=1)
 
 
 def _pairs(family: _Family, dtype: str, terms: int, warps: int, stages: int) -> Route:
@@ -218,14 +229,14 @@ def _projections(family: _Family, dtype: str, states: int, terms: int, warps: in
 def _chunk_products() -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
         yield _pairs(_NVIDIA, dtype, terms=64, warps=4, stages=3)
-        yield _projections(_NVIDIA, dtype, states=128, terms=64, warps=4, stages=3)
-    yield _pairs(_NVIDIA, "fp32", terms=32, warps=8, stages=1)
-    yield _projections(_NVIDIA, "fp32", states=64, terms=32, warps=8, stages=1)
+        yield _projections(_NVIDIA, dtype, states=64, terms=64, warps=4, stages=3)
+    yield _pairs(_NVIDIA, "fp32", terms=32, warps=4, stages=1)
+    yield _projections(_NVIDIA, "fp32", states=64, terms=64, warps=4, stages=2)
     for dtype in DTYPES:
         yield _pairs(_CDNA, dtype, terms=32, warps=4, stages=1)
         yield _projections(_CDNA, dtype, states=64, terms=32, warps=4, stages=1)
-        yield _pairs(_RDNA, dtype, terms=16, warps=8, stages=1)
-        yield _projections(_RDNA, dtype, states=64, terms=16, warps=8, stages=1)
+        yield _pairs(_RDNA, dtype, terms=8, warps=8, stages=1)
+        yield _projections(_RDNA, dtype, states=64, terms=8, warps=8, stages=1)
 
 
 def _elementwise() -> Iterator[Route]:

@@ -32,28 +32,38 @@ def sweep(
 ) -> None:
     """`varlen` receives every slot's last state, and `final`, in float32, those of the last slots."""
     route, initial = problem.route(slot), dense(initial)
-    reverse = slot == routes.REVERSED
     items = problem.max_spans * problem.heads * ceil_div(problem.headdim, route.tile["channels"])
-    operands: list[Any]
+    flags = problem.flags | routes.REVERSE * (slot == routes.REVERSED)
+    first_final = problem.final_slots - problem.batch if slot == routes.FORWARD else 0
+
+    def run(programs: int, flags: int, final: torch.Tensor | None, first_final: int, *operands: Any) -> None:
+        pointers = (address(problem.D), address(final), address(checkpoints))
+        problem.launch(route, programs, *operands, *pointers, *problem.shape_args, first_final, programs, flags)
+
     if takes_maps(route):
-        programs = min(items, problem.device.processors)
-        operands = [*tensor_maps(problem.device.index, values, keys, queries, gate, out), *problem.step_args]
-    else:
-        programs = min(items, problem.device.processors * _PROGRAMS_PER_PROCESSOR)
-        decays = problem.decays(routes.BLOCK)
-        operands = [*operand_args(values, keys, queries, gate), address(out), decays.data_ptr()]
-    flags = problem.flags | kind(initial) << routes.INITIAL_KIND | kind(varlen) << routes.VARLEN_KIND
-    problem.launch(
-        route,
-        programs,
-        *operands,
-        address(problem.D),
-        address(initial),
-        address(varlen),
-        address(final),
-        address(checkpoints),
-        *problem.shape_args,
-        0 if reverse else problem.final_slots - problem.batch,
-        programs,
-        flags | routes.REVERSE * reverse | routes.GATED * (gate is not None),
+        flags |= kind(initial) << routes.INITIAL_KIND | kind(varlen) << routes.VARLEN_KIND
+        run(
+            *(
+                min(items * routes.MAX_SEGMENTS, problem.device.processors),
+                flags | routes.GATED * (gate is not None),
+                final,
+                first_final,
+            ),
+            *tensor_maps(problem.device.index, values, keys, queries, gate, out),
+            *(*problem.step_args, address(initial), address(varlen)),
+        )
+        return
+
+    # The portable kernel has no registers to spare for states of other dtypes than float32.
+    initial = None if initial is None else initial.float()
+    last = final if varlen is None else problem.empty_states(problem.final_slots, torch.float32)
+    decays = problem.decays(routes.BLOCK)
+    run(
+        *(min(items, problem.device.processors * _PROGRAMS_PER_PROCESSOR), flags, last, first_final * (last is final)),
+        *operand_args(values, keys, queries, gate),
+        *(address(out), decays.data_ptr(), address(initial)),
     )
+    if varlen is not None and last is not None:
+        varlen.copy_(last)
+        if final is not None:
+            final.copy_(last[first_final:])

@@ -13,7 +13,9 @@ The reverse sweep visits the blocks last to first. Its `out` is the gradient of 
 of the state. Either sweep leaves its state in `checkpoints`, if given, every CHUNK tokens.
 
 values, gate, out: (batch, length, heads, headdim). keys, queries: (batch, length, groups, dstate).
-States: (slots, heads, headdim, dstate). The program holds CHANNELS of headdim, as SLICES tiles of STATES.
+initial, final: float32 (slots, heads, headdim, dstate).
+The program holds CHANNELS of headdim, as SLICES tiles of STATES.
+Sums over tokens go TERMS at a time, because a product without matrix units holds all its terms in registers.
 Δ and c come from decay_kernel.py.
 """
 
@@ -24,6 +26,8 @@ from ..runtime.triton_math import dot, narrow, widen
 from . import common_kernels as common
 from .common_kernels import BLOCK, CHUNK, given, kind_of, load_any
 
+_TF32_MAX = tl.constexpr((2 - 2**-10) * 2.0**127)
+
 
 @triton.jit
 def ssd_sweep(
@@ -32,16 +36,16 @@ def ssd_sweep(
     queries: tl.tensor, queries_row: tl.tensor, queries_token: tl.tensor, queries_head: tl.tensor,
     gate: tl.tensor, gate_row: tl.tensor, gate_token: tl.tensor, gate_head: tl.tensor,
     out: tl.tensor, decays: tl.tensor,
-    D: tl.tensor, initial: tl.tensor, varlen: tl.tensor, final: tl.tensor, checkpoints: tl.tensor,
+    initial: tl.tensor, D: tl.tensor, final: tl.tensor, checkpoints: tl.tensor,
     spans: tl.tensor, batch: tl.tensor, length: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     headdim: tl.tensor, dstate: tl.tensor, first_final: tl.tensor, programs: tl.tensor, flags: tl.tensor,
-    CHANNELS: tl.constexpr, STATES: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr,
+    CHANNELS: tl.constexpr, STATES: tl.constexpr, SLICES: tl.constexpr, TERMS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = values.dtype.element_ty
-    reverse = (flags & common.REVERSE) != 0
+    forward, reverse = (flags & common.REVERSE) == 0, (flags & common.REVERSE) != 0
     width, depth, parts = common.padded(headdim), common.padded(dstate), tl.cdiv(headdim, CHANNELS)
     tokens = (batch * length).to(tl.int64)
-    t, n = tl.arange(0, BLOCK), tl.arange(0, STATES)
+    n = tl.arange(0, STATES)
 
     items = common.span_count(spans, batch).to(tl.int64) * heads * parts
     for item in tl.range(tl.program_id(0).to(tl.int64), items, programs, disable_licm=True):
@@ -58,78 +62,106 @@ def ssd_sweep(
         state = ()
         for _ in tl.static_range(SLICES):
             state += (tl.zeros((STATES, CHANNELS), tl.float32),)
-        if source >= 0:
+        if given(initial) & (source >= 0):
             for s in tl.range(SLICES, disable_licm=True):
-                first_at, present = _state_tile(source, head, s * STATES + n, p, heads, headdim, dstate)
-                state = state[1:] + (load_any(initial, kind_of(flags, common.INITIAL_KIND), first_at, present),)
+                base, at, mask = _state_tile(source, head, s * STATES + n, p, heads, headdim, dstate)
+                state = state[1:] + (tl.load(initial + base + at, mask, other=0.0),)
+
+        skip_at = tl.where((flags & common.D_PER_CHANNEL) != 0, head * headdim + p, head)
+        skip = load_any(D, kind_of(flags, common.D_KIND), skip_at, p < headdim)
+        own_values = values + row * (values_row - length * values_token) + head * values_head
+        own_gate = gate + row * (gate_row - length * gate_token) + head * gate_head
+        own_keys = keys + row * (keys_row - length * keys_token) + group * keys_head
+        own_queries = queries + row * (queries_row - length * queries_token) + group * queries_head
 
         blocks = tl.cdiv(end - start, BLOCK)
         for visit in tl.range(blocks, disable_licm=True):
             first = start + tl.where(reverse, blocks - 1 - visit, visit) * BLOCK
-            i, last = first + t, tl.minimum(first + BLOCK, end) - 1
-            live, token = i < end, (i - row * length)[:, None]
-            step = tl.load(steps + i, live, other=0.0)
-            since_start = tl.exp2(common.log2_decay_through(steps + plane, plane, i, end, dtype))
-            until_end = step * tl.exp2(common.log2_decay_between(steps + plane, plane, last, i, end, dtype))
-            decay = tl.exp2(common.log2_decay_through(steps + plane, plane, last, end, dtype))
-            read, write = tl.where(reverse, until_end, since_start), tl.where(reverse, since_start, until_end)
-
-            inside = live[:, None] & (p < width)[None, :]
-            value_at = values + row * values_row + head * values_head + token * values_token + p[None, :]
-            value = tl.load(value_at, inside, other=0.0)
-            written = narrow(widen(value) * write[:, None], dtype)
-            key_at = keys + row * keys_row + group * keys_head + token * keys_token
-            query_at = queries + row * queries_row + group * queries_head + token * queries_token
+            i, last = first + tl.arange(0, BLOCK), tl.minimum(first + BLOCK, end) - 1
 
             y = tl.zeros((BLOCK, CHANNELS), tl.float32)
-            scores = tl.zeros((BLOCK, BLOCK), tl.float32)
-            boundary = tl.where(reverse, first, first + BLOCK)
-            keeps = given(checkpoints) & ((boundary - start) % CHUNK == 0) & (visit < blocks - 1)
             for s in tl.range(SLICES, disable_licm=True):
-                tile = state[0]
                 if SLICES == 1 or s * STATES < dstate:
-                    column = (s * STATES + n)[None, :]
-                    key = tl.load(key_at + column, live[:, None] & (column < depth), other=0.0)
-                    query = tl.load(query_at + column, live[:, None] & (column < depth), other=0.0)
-                    scores = dot(query, tl.trans(key), scores, PRECISION)
-                    y = dot(query, narrow(tile, dtype), y, PRECISION)
-                    tile = dot(tl.trans(key), written, tile * decay, PRECISION)
-                    if keeps:
+                    query = _tile(own_queries, queries_token, i, end, s * STATES + n, depth)
+                    y = dot(query, narrow(state[0], dtype), y, PRECISION)
+                state = state[1:] + state[:1]
+            y *= _weight(steps, plane, i, last, reverse, dtype)[:, None]
+
+            for piece in tl.range(0, BLOCK, TERMS, disable_licm=True):
+                j = first + piece + tl.arange(0, TERMS)
+                scores = tl.zeros((BLOCK, TERMS), tl.float32)
+                for column in tl.range(0, STATES if SLICES == 1 else depth, STATES, disable_licm=True):
+                    columns = tl.multiple_of(column, STATES) + n
+                    left = _tile(own_queries, queries_token, i, end, columns, depth)
+                    scores = dot(left, tl.trans(_tile(own_keys, keys_token, j, end, columns, depth)), scores, PRECISION)
+                gap = common.log2_decay_between(steps + plane, plane, i[:, None], j[None, :], end, dtype)
+                step_i, step_j = tl.load(steps + i, i < end, other=0.0), tl.load(steps + j, j < end, other=0.0)
+                mix = tl.exp2(tl.where(reverse, -gap, gap)) * tl.where(reverse, step_i[:, None], step_j[None, :])
+                causal = tl.where(reverse, -j, j)[None, :] <= tl.where(reverse, -i, i)[:, None]
+                mixed_in = _tile(own_values, values_token, j, end, p, width)
+                if PRECISION == "tf32x3":  # it would round the largest values to Inf, and 0·Inf spoils earlier tokens
+                    finite = tl.abs(mixed_in) < float("inf")
+                    mixed_in = tl.where(finite, tl.clamp(mixed_in, -_TF32_MAX, _TF32_MAX), mixed_in)
+                y = dot(narrow(tl.where(causal, scores * mix, 0.0), dtype), mixed_in, y, PRECISION)
+            y = tl.fma(widen(_tile(own_values, values_token, i, end, p, width)), skip[None, :], y)
+
+            decay = tl.exp2(common.log2_decay_through(steps + plane, plane, last, end, dtype))
+            boundary = tl.where(reverse, first, first + BLOCK)
+            for s in tl.range(SLICES, disable_licm=True):
+                tile = state[0] * decay
+                if SLICES == 1 or s * STATES < dstate:
+                    for piece in tl.range(0, BLOCK, TERMS, disable_licm=True):
+                        k = first + piece + tl.arange(0, TERMS)
+                        write = _weight(steps, plane, k, last, forward, dtype)
+                        written = narrow(
+                            widen(_tile(own_values, values_token, k, end, p, width)) * write[:, None], dtype
+                        )
+                        key = _tile(own_keys, keys_token, k, end, s * STATES + n, depth)
+                        tile = dot(tl.trans(key), written, tile, PRECISION)
+                    if given(checkpoints) & ((boundary - start) % CHUNK == 0) & (visit < blocks - 1):
                         slot = common.checkpoint_slot(boundary)
-                        kept_at, kept = _state_tile(slot, head, s * STATES + n, p, heads, width, depth)
-                        tl.store(checkpoints + kept_at, narrow(tile, dtype), kept)
+                        base, at, mask = _state_tile(slot, head, s * STATES + n, p, heads, width, depth)
+                        tl.store(checkpoints + base + at, narrow(tile, dtype), mask)
                 state = state[1:] + (tile,)
 
-            if given(out):
-                gap = common.log2_decay_between(steps + plane, plane, i[:, None], i[None, :], end, dtype)
-                mix = tl.exp2(tl.where(reverse, -gap, gap)) * tl.where(reverse, step[:, None], step[None, :])
-                order = tl.where(reverse, -t, t)
-                mixed = tl.where(order[None, :] <= order[:, None], scores * mix, 0.0)
-                y = dot(narrow(mixed, dtype), value, y * read[:, None], PRECISION)
-                skip_at = tl.where((flags & common.D_PER_CHANNEL) != 0, head * headdim + p, head)
-                skip = load_any(D, kind_of(flags, common.D_KIND), skip_at, p < headdim)
-                # Adding +0 keeps the sign of a zero from depending on later tokens' masked products.
-                y = tl.fma(widen(value), skip[None, :], y) + 0.0
-                if given(gate):
-                    gate_at = gate + row * gate_row + head * gate_head + token * gate_token + p[None, :]
-                    z = widen(tl.load(gate_at, inside, other=0.0))
-                    y *= z * common.sigmoid(z)
-                tl.store(out + (i.to(tl.int64) * heads + head)[:, None] * width + p[None, :], narrow(y, dtype), inside)
+            if given(gate):
+                z = widen(_tile(own_gate, gate_token, i, end, p, width))
+                y *= z * common.sigmoid(z)
+            # The sign of a zero could otherwise depend on later tokens, through their masked products.
+            y = tl.where(y == 0, 0.0, y)
+            out_at = (i.to(tl.int64) * heads + head)[:, None] * width + p[None, :]
+            tl.store(out + out_at, narrow(y, dtype), (given(out) & (i < end))[:, None] & (p < width)[None, :])
 
-        for s in tl.range(SLICES, disable_licm=True):
-            if kind_of(flags, common.VARLEN_KIND) != 0:
-                last_at, wanted = _state_tile(sink, head, s * STATES + n, p, heads, headdim, dstate)
-                common.store_any(varlen, kind_of(flags, common.VARLEN_KIND), last_at, state[0], wanted)
-            if given(final):
-                last_at, wanted = _state_tile(sink - first_final, head, s * STATES + n, p, heads, headdim, dstate)
-                tl.store(final + last_at, state[0], wanted)
-            state = state[1:] + state[:1]
+        if given(final) & (sink >= first_final):
+            for s in tl.range(SLICES, disable_licm=True):
+                base, at, mask = _state_tile(sink - first_final, head, s * STATES + n, p, heads, headdim, dstate)
+                tl.store(final + base + at, state[0], mask)
+                state = state[1:] + state[:1]
+
+
+@triton.jit
+def _tile(
+    operand: tl.tensor, stride: tl.tensor, tokens: tl.tensor, end: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    mask = (tokens < end)[:, None] & (columns < width)[None, :]
+    return tl.load(operand + tokens[:, None] * stride + columns[None, :], mask, other=0.0)
+
+
+@triton.jit
+def _weight(
+    steps: tl.tensor, plane: tl.tensor, tokens: tl.tensor, last: tl.tensor, until_end: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """Δ·exp(c[last] - c), or else exp(c): `read` and `write`, in either order."""
+    remaining = common.log2_decay_between(steps + plane, plane, last, tokens, last + 1, dtype)
+    elapsed = common.log2_decay_through(steps + plane, plane, tokens, last + 1, dtype)
+    step = tl.load(steps + tl.minimum(tokens, last))
+    return tl.exp2(tl.where(until_end, remaining, elapsed)) * tl.where(until_end, step, 1.0)
 
 
 @triton.jit
 def _state_tile(
     slot: tl.tensor, head: tl.tensor, n: tl.tensor, p: tl.tensor, heads: tl.tensor, rows: tl.tensor, columns: tl.tensor
-) -> "common.Pair":
-    """Offsets and mask of states[slot, head, p, n], transposed. A negative slot masks everything."""
-    offsets = (slot.to(tl.int64) * heads + head) * rows * columns + (p[None, :] * columns + n[:, None])
-    return offsets, (slot >= 0) & (n < columns)[:, None] & (p < rows)[None, :]
+) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
+    """The 64-bit start, 32-bit offsets and mask of states[slot, head, p, n], transposed."""
+    start = (slot.to(tl.int64) * heads + head) * rows * columns
+    return start, p[None, :] * columns + n[:, None], (n < columns)[:, None] & (p < rows)[None, :]
