@@ -1,4 +1,4 @@
-// out = alpha·op(a, b) + beta·out + bias in exact float32:
+// out = epilogue(op(a, b)) in exact float32:
 //
 //     total = +0;  total = fma(a[i, t], b[t, j], total)  for t = 0, 1, ..., k - 1
 //
@@ -9,23 +9,20 @@
 // A block of 2×2 warps owns a 128×128 tile and a thread 16×8 of it, so six reads of shared memory feed 128 FMAs.
 // Slabs of 8 terms pass from global memory through registers into two alternating shared buffers.
 
+using Input = float;
+#include "gemm_problem.cuh"
+
 constexpr int THREADS = 128;
 constexpr int TILE = 128;
 constexpr int SLAB = 8;
-constexpr int BAND = 8;          // blocks that run together walk down this many row tiles, to share operands in L2
 constexpr int PITCH = TILE + 4;  // puts terms t and t + 4 sixteen banks apart, for the transposing stores
 
 // A thread owns 4×4 patches, interleaved with those of the 4×8 lanes of its warp.
 constexpr int PATCH_ROWS = 4, ROW_STEP = 16;
 constexpr int PATCH_COLUMNS = 2, COLUMN_STEP = 32;
 
-struct alignas(16) Vector {
-  float at[4];
-};
-
+using Vector = Run<float, 4>;
 using Slab = float[SLAB][PITCH];
-
-__device__ __forceinline__ int at_most(long long value, int limit) { return value < limit ? int(value) : limit; }
 
 // One thread's share in moving an operand's slabs to shared memory. A "line" is a row of op(a) or a column of
 // op(b). Lines past the edge repeat valid ones, whose sums are never stored, so only k needs a test in the loop.
@@ -34,25 +31,25 @@ struct Mover {
   static constexpr int VECTORS = TILE * SLAB / 4 / THREADS;
   const float* source[VECTORS];
   Vector held[VECTORS];
-  long long step;
+  i64 step;
 
-  __device__ __forceinline__ static int term(int v) {
+  DEVICE static int term(int v) {
     return ALONG_K ? threadIdx.x % 2 * 4 : threadIdx.x / 32 + v * 4;
   }
-  __device__ __forceinline__ static int line(int v) {
+  DEVICE static int line(int v) {
     return ALONG_K ? threadIdx.x / 2 + v * 64 : threadIdx.x % 32 * 4;
   }
 
-  __device__ __forceinline__ Mover(const float* matrix, long long stride, long long first, int lines) {
+  DEVICE Mover(const float* matrix, i64 stride, i64 first, int lines) {
     step = ALONG_K ? SLAB : SLAB * stride;
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
-      const long long valid = first + (line(v) < lines ? line(v) : 0);
+      const i64 valid = first + (line(v) < lines ? line(v) : 0);
       source[v] = matrix + (ALONG_K ? valid * stride + term(v) : term(v) * stride + valid);
     }
   }
 
-  __device__ __forceinline__ void fetch(int terms_left, float fill) {
+  DEVICE void fetch(int terms_left, float fill) {
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       held[v] = Vector{{fill, fill, fill, fill}};
@@ -61,7 +58,7 @@ struct Mover {
     }
   }
 
-  __device__ __forceinline__ void publish(Slab& slab) const {
+  DEVICE void publish(Slab& slab) const {
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       if (ALONG_K) {
@@ -78,7 +75,7 @@ struct Mover {
 struct Factors {
   Vector a[PATCH_ROWS], b[PATCH_COLUMNS];
 
-  __device__ __forceinline__ void read(const float* a_term, const float* b_term) {
+  DEVICE void read(const float* a_term, const float* b_term) {
 #pragma unroll
     for (int p = 0; p < PATCH_ROWS; ++p) a[p] = *reinterpret_cast<const Vector*>(a_term + p * ROW_STEP);
 #pragma unroll
@@ -87,42 +84,38 @@ struct Factors {
 };
 
 struct Sums {
-  float at[PATCH_ROWS * 4][PATCH_COLUMNS * 4];
+  static constexpr int WIDTH = PATCH_COLUMNS * 4;
+  float at[PATCH_ROWS * 4 * WIDTH];
 
-  __device__ __forceinline__ void add(const Factors& factors) {
+  DEVICE void add(const Factors& factors) {
 #pragma unroll
     for (int i = 0; i < PATCH_ROWS * 4; ++i) {
 #pragma unroll
       for (int step = 0; step < PATCH_COLUMNS * 4; ++step) {
         // Back and forth, so that each FMA finds one factor in the operand reuse cache.
         const int j = i % 2 ? PATCH_COLUMNS * 4 - 1 - step : step;
-        at[i][j] = __fmaf_rn(factors.a[i / 4].at[i % 4], factors.b[j / 4].at[j % 4], at[i][j]);
+        at[i * WIDTH + j] = __fmaf_rn(factors.a[i / 4].at[i % 4], factors.b[j / 4].at[j % 4], at[i * WIDTH + j]);
       }
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    gemm_exact(const float* __restrict__ a, const float* __restrict__ b, const float* __restrict__ bias,
-               float* __restrict__ out, long long a_stride, long long b_stride, long long out_stride, long long m,
-               long long n, int k, int has_bias, float alpha, float beta) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) gemm_exact(PROBLEM_PARAMETERS) {
   __shared__ __align__(16) Slab a_slabs[2];
   __shared__ __align__(16) Slab b_slabs[2];
 
-  const int row_tiles = int((m + TILE - 1) / TILE), column_tiles = int((n + TILE - 1) / TILE);
-  const int index = blockIdx.y * gridDim.x + blockIdx.x;
-  if (index >= row_tiles * column_tiles) return;
-  const int band_start = index / column_tiles / BAND * BAND;
-  const int height = at_most(row_tiles - band_start, BAND), within = index - band_start * column_tiles;
-  const long long row = (long long)(band_start + within % height) * TILE;
-  const long long column = (long long)(within / height) * TILE;
-  const int rows = at_most(m - row, TILE), columns = at_most(n - column, TILE);
+  const Problem p{PROBLEM_ARGUMENTS};
+  const Tiling<TILE, TILE, 8> tiling(p);
+  unsigned index = blockIdx.y * gridDim.x + blockIdx.x;
+  if (index >= tiling.count()) return;
+  const Tile tile = tiling[index];
+  if (tile.rows == 0) return;
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int own_row = warp / 2 * 64 + lane / 8 * 4, own_column = warp % 2 * 64 + lane % 8 * 4;
 
-  Mover<A_ALONG_K> a_mover(a, a_stride, row, rows);
-  Mover<B_ALONG_K> b_mover(b, b_stride, column, columns);
+  Mover<A_ALONG_K> a_mover(a + tile.batch * a_step, a_stride, tile.row, tile.rows);
+  Mover<B_ALONG_K> b_mover(b + tile.batch * b_step, b_stride, tile.column, tile.columns);
   a_mover.fetch(k, -0.0f);
   b_mover.fetch(k, 0.0f);
   a_mover.publish(a_slabs[0]);
@@ -155,30 +148,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
   }
 
-#pragma unroll
-  for (int p = 0; p < PATCH_COLUMNS; ++p) {
-    const int j = own_column + p * COLUMN_STEP;
-    if (j >= columns) continue;
-    // An absent bias is -0, because adding +0 would turn -0 into +0.
-    Vector offset;
-#pragma unroll
-    for (int e = 0; e < 4; ++e) offset.at[e] = has_bias && j + e < columns ? bias[column + j + e] : -0.0f;
-#pragma unroll
-    for (int r = 0; r < PATCH_ROWS * 4; ++r) {
-      const int i = own_row + r / 4 * ROW_STEP + r % 4;
-      if (i >= rows) continue;
-      Vector* place = reinterpret_cast<Vector*>(out + (row + i) * out_stride + column + j);
-      Vector value;
-#pragma unroll
-      for (int e = 0; e < 4; ++e) value.at[e] = alpha * sums.at[r][p * 4 + e];
-      if (beta != 0.0f) {
-        const Vector before = *place;
-#pragma unroll
-        for (int e = 0; e < 4; ++e) value.at[e] = __fmaf_rn(beta, before.at[e], value.at[e]);
-      }
-#pragma unroll
-      for (int e = 0; e < 4; ++e) value.at[e] += offset.at[e];
-      *place = value;
-    }
-  }
+  // The loop has no registers to spare, so the tile is located again.
+  asm volatile("" : "+r"(index));
+  const Tile again = tiling[index];
+  for_pieces<2 * Sums::WIDTH>(sums.at, [&](int pair, float (&v)[2 * Sums::WIDTH]) {
+    const int row = own_row + pair / 2 * ROW_STEP + pair % 2 * 2;
+    const auto place = [=](int r) { return Place{row + r / PATCH_COLUMNS, own_column + r % PATCH_COLUMNS * COLUMN_STEP}; };
+    apply_epilogue<4>(v, p, again, place);
+    store<4>(v, p, again, place);
+  });
 }

@@ -13,13 +13,24 @@ _fmaf = ctypes.CDLL(ctypes.util.find_library("m") or "libm.so.6").fmaf
 _fmaf.restype, _fmaf.argtypes = ctypes.c_float, [ctypes.c_float] * 3
 
 
+def runnable_routes(k, device):
+    """Each GEMM route that can be forced here, once for every op that it admits."""
+    with k.record_launches() as launches:
+        k.gemm(torch.ones(1, 1, device=device), torch.ones(1, 1, device=device))
+    target, origin = launches[-1].target, launches[-1].origin
+    for route in k.routes():
+        built = target in (*route["targets"], *route["twin_on"])
+        if "gemm.product" in route["slots"] and (built if origin == "prebuilt" else route["language"] == "triton"):
+            yield from ((route, op) for op in OPS if route["admits"].get("op", op) == op)
+
+
 def normal(seed, *shape, dtype=torch.float32, device="cpu"):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
 def stored(a, b, op):
     """a (M, K) and b (K, N) as `op` takes them."""
-    return a.t().contiguous() if op == "tn" else a, b.t().contiguous() if op == "nt" else b
+    return a.mT.contiguous() if op == "tn" else a, b.mT.contiguous() if op == "nt" else b
 
 
 def framed(matrix, margin):

@@ -15,23 +15,13 @@ from gemm_cases import (
     assert_within_bound,
     framed,
     normal,
+    runnable_routes,
     sequential,
     special_values,
     stored,
 )
 
 pytestmark = pytest.mark.on_device
-
-
-def runnable_routes(k, device):
-    """Each GEMM route that can be forced here, once for every op that it admits."""
-    with k.record_launches() as launches:
-        k.gemm(torch.ones(1, 1, device=device), torch.ones(1, 1, device=device))
-    target, origin = launches[0].target, launches[0].origin
-    for route in k.routes():
-        built = target in (*route["targets"], *route["twin_on"])
-        if "gemm.product" in route["slots"] and (built if origin == "prebuilt" else route["language"] == "triton"):
-            yield from ((route, op) for op in OPS if route["admits"].get("op", op) == op)
 
 
 def exact_routes(k, device):
@@ -53,7 +43,7 @@ def test_every_route_is_right_among_poisoned_padding(k, device, margin):
         with k.force_route(route["name"]), k.record_launches() as launches:
             views = [framed(matrix, margin)[0] for matrix in stored(a, b, op)]
             result = k.gemm(*views, op=op, bias=bias, alpha=-1.5, beta=0.25, out=out, precision=precision)
-        assert [launch.route for launch in launches] == [route["name"]], launches
+        assert [launch.route for launch in launches if launch.route != "gemm_transpose"] == [route["name"]], launches
         assert result is out, route["name"]
         assert_within_bound(out, a, b, -1.5, 0.25, before, bias, tf32=precision == "tf32")
         assert frame.isnan().sum() == frame.numel() - m * n, f"{route['name']} wrote outside out"
@@ -152,7 +142,14 @@ def test_out_may_share_memory_with_an_input(k, device, alias):
 def test_tiles_that_wrap_into_a_second_grid_axis_cover_the_output_once(k, device):
     like = {"dtype": torch.float16, "device": device}
     a, b, before = normal(1, 9 * 128 + 1, 8, **like), normal(2, 8, 136, **like), normal(3, 9 * 128 + 1, 136, **like)
-    with mock.patch.object(sys.modules[f"{k.__name__}.gemm.product"], "GRID_WIDTH", 7), k.record_launches() as launches:
+    narrow_grid = mock.patch.object(sys.modules[f"{k.__name__}.gemm.product"], "GRID_WIDTH", 7)
+    # Hopper's own routes have a resident grid.
+    tiled = next(
+        route["name"]
+        for route, op in runnable_routes(k, device)
+        if (route["language"], route["admits"]["dtype"], op) == ("triton", "fp16", "nn")
+    )
+    with narrow_grid, k.force_route(tiled), k.record_launches() as launches:
         result = k.gemm(a, b, beta=1.0, out=before.clone())
     assert launches[0].grid[1] > 1, launches
     assert_within_bound(result, a, b, beta=1.0, out=before)
@@ -210,6 +207,14 @@ REFUSALS = {
     "bias is torch.float16": (ValueError, lambda x: {"bias": x[0].half()}),
     "out has shape": (ValueError, lambda x: {"out": x[:3]}),
     "out is torch.float16": (ValueError, lambda x: {"out": x.half()}),
+    "activation is 'tanh'": (ValueError, lambda x: {"activation": "tanh"}),
+    "must be a pair": (TypeError, lambda x: {"clamp": 1.0}),
+    "must have low <= high": (ValueError, lambda x: {"clamp": (1, torch.nan)}),
+    "residual_op is 'sub'": (ValueError, lambda x: {"residual": x, "residual_op": "sub"}),
+    "residual has shape": (ValueError, lambda x: {"residual": x[0]}),
+    "residual is torch.float16": (ValueError, lambda x: {"residual": x.half()}),
+    "out_dtype is torch.float16": (ValueError, lambda x: {"out_dtype": torch.float16}),
+    "pass out_dtype=torch.float32": (ValueError, lambda x: {"a": x.half(), "b": x.half()}),
     "requires a gradient": (ValueError, lambda x: {"a": x.clone().requires_grad_()}),
 }
 

@@ -64,3 +64,11 @@ def test_the_source_keeps_the_exact_rule_at_every_edge(k, op, tmp_path):
             out, frame = framed(before, 4)
             k.gemm(*(framed(x, 4)[0] for x in stored(a, b, op)), op=op, beta=1, out=out)
             assert_same_bits(frame, framed(result, 4)[1])
+
+        if op != "tn":
+            a, b, residual = normal(1, 140, 8), normal(2, 3, 8, 12), normal(3, 140, 12)
+            epilogue = {"activation": "silu", "clamp": (-0.1, 2), "residual_op": "mul"}
+            factors = map(fenced, stored(a, b, op))
+            result = k.grouped_gemm(*factors, torch.tensor([3, 130, 99]), op=op, residual=fenced(residual), **epilogue)
+            sums = torch.cat([rows @ matrix for rows, matrix in zip(a.split([3, 130, 7]), b, strict=True)])
+            torch.testing.assert_close(result, torch.nn.functional.silu(sums).clamp(-0.1, 2) * residual)

@@ -103,7 +103,7 @@ def hip(request, variants, library, monkeypatch):
 
 
 def square(hip, **options):
-    return hip.k.gemm(torch.ones(8, 8), torch.ones(8, 8), **options)
+    return hip.k.gemm(torch.ones(8, 8), torch.ones(8, 8), op="tn", **options)
 
 
 def test_every_layout_is_the_one_in_its_hsaco(variants):
@@ -132,9 +132,11 @@ def test_gemm_arguments(hip, dtype):
         hip.k.gemm(a, b, op="tn", bias=bias, alpha=-1.5, beta=0.25, out=out)
     (record,) = records
     pointers = {name: x.data_ptr() for name, x in {"a": a, "b": b, "bias": bias, "out": out}.items()}
+    absent = dict.fromkeys(["residual", "ends", "residual_stride", "low", "high"], 0)
+    absent.update({f"{name}_step": 0 for name in ("a", "b", "bias", "residual", "out")})
     sizes = {"a_stride": 152, "b_stride": 56, "out_stride": 56, "m": 136, "n": 40, "k": 24}
-    rest = {"has_bias": 1, "alpha": -1.5, "beta": 0.25, "global_scratch": 0, "profile_scratch": 0}
-    assert hip.arguments(0, record) == {**pointers, **sizes, **rest}
+    rest = {"batches": 1, "flags": 1, "alpha": -1.5, "beta": 0.25, "global_scratch": 0, "profile_scratch": 0}
+    assert hip.arguments(0, record) == {**pointers, **absent, **sizes, **rest}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -187,7 +189,7 @@ def test_tf32_needs_a_target_that_has_it(hip):
     if hip.target == "gfx942":
         with hip.k.record_launches() as records:
             square(hip, precision="tf32")
-        assert [record.route for record in records] == ["gemm_amd_tf32_nn"]
+        assert [record.route for record in records] == ["gemm_amd_tf32_tn"]
     else:
         with pytest.raises(ValueError, match="gfx1030 has no TF32"):
             square(hip, precision="tf32")

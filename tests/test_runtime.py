@@ -158,7 +158,7 @@ def test_launch_records_nest_and_stop(k, device):
             k.gemm(x, x, op="nt")
         k.gemm(x, x, op="tn")
     k.gemm(x, x)
-    ops = [[launch.route[-2:] for launch in record] for record in (outer, inner)]
+    ops = [[launch.route.split("_")[3] for launch in record] for record in (outer, inner)]
     assert ops == [["nt", "tn"], ["nt"]], ops
 
 

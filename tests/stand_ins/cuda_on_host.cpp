@@ -23,6 +23,7 @@ static pthread_barrier_t barrier;
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() pthread_barrier_wait(&barrier)
 #define __fmaf_rn std::fmaf
+#define __fdividef(a, b) ((a) / (b))
 
 #include SOURCE
 

@@ -1,4 +1,4 @@
-"""out = alpha·aᵀ·b + beta·out + bias in exact float32, for a (k, m) and b (k, n), on any GPU.
+"""out = epilogue(aᵀ·b) in exact float32, for a (k, m) and b (k, n), on any GPU.
 
     total = +0;  total = fma(a[t, i], b[t, j], total)  for t = 0, 1, ..., k - 1
 
@@ -17,24 +17,36 @@ def gemm_exact(
     a: tl.tensor,
     b: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
+    ends: tl.tensor,
     a_stride: tl.tensor,
     b_stride: tl.tensor,
+    residual_stride: tl.tensor,
     out_stride: tl.tensor,
+    a_step: tl.tensor,
+    b_step: tl.tensor,
+    bias_step: tl.tensor,
+    residual_step: tl.tensor,
+    out_step: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    has_bias: tl.tensor,
+    batches: tl.tensor,
+    flags: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     VECTOR: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    row, column, rows, columns = locate(m, n, TILE_M, TILE_N)
+    batch, row, column, rows, columns = locate(ends, m, n, batches, flags, TILE_M, TILE_N)
     if rows == 0:
         return
+    a, b = a + batch * a_step, b + batch * b_step
     # Rows and columns past the edge repeat valid ones, whose sums are never stored, so the loop needs no masks.
     i = tl.arange(0, TILE_M)[:, None] % rows
     j = tl.broadcast_to(tl.arange(0, TILE_N)[None, :] % whole_vectors(columns, VECTOR), (TILE_M, TILE_N))
@@ -45,5 +57,5 @@ def gemm_exact(
         total = fma(tl.load(a_term + i), tl.load(b_term + j), total)
         a_term += a_stride
         b_term += b_stride
-    corner = out + row * out_stride + column
-    finish(total, corner, out_stride, bias + column, has_bias, alpha, beta, rows, columns, VECTOR)
+    operands = bias + batch * bias_step, (residual, residual_stride, residual_step), (out, out_stride, out_step)
+    finish(total, (batch, row, column, rows, columns), operands, flags, (alpha, beta, low, high))

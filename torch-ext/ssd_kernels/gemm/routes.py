@@ -1,22 +1,22 @@
-"""The GEMM routes, in order of preference. They all take the same arguments."""
+"""The GEMM routes. Products all take the same arguments, on Hopper after three tensor maps."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..runtime.abi import Arg, args
+from ..runtime.abi import TENSOR_MAP, Arg, args
 from ..runtime.route import CudaSource, Route, TritonSource
-from ..runtime.targets import AMD, CDNA, HOPPER, NVIDIA, RDNA2, RDNA_WMMA
+from ..runtime.targets import AMD, CDNA, HOPPER, NVIDIA, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
 
-SLOT = "gemm.product"
+SLOT, TRANSPOSE = "gemm.product", "gemm.transpose"
 OPS = ("nn", "tn", "nt")
 HALF = ("bf16", "fp16")
 
 # Kernels read and write matrices in vectors of this many bytes.
 VECTOR_BYTES = 16
 
-# A route that admits every op is given its operands as this one has them: with k as the outer axis.
-COMMON_OP = "tn"
+# The bits of the `flags` argument. WIDE is a float32 result of half inputs.
+HAS_BIAS, RELU, GELU, SILU, CLAMP, ADD, MULTIPLY, WIDE, GROUPED = (1 << bit for bit in range(9))
 
 
 class Tile(NamedTuple):
@@ -30,14 +30,20 @@ def _vector(dtype: str) -> int:
 
 
 def _arguments(dtype: str) -> tuple[Arg, ...]:
+    """A stride leads from row to row, and a step from one matrix of a batch to the next. Both count elements."""
     return (
         *args("a b", f"*{dtype}", VECTOR_BYTES),
         Arg("bias", f"*{dtype}"),
-        Arg("out", f"*{dtype}", VECTOR_BYTES),
-        *args("a_stride b_stride out_stride", "i64", _vector(dtype)),
+        *args("residual out", f"*{dtype}", VECTOR_BYTES),
+        Arg("ends", "*i64"),
+        *args("a_stride b_stride", "i64", _vector(dtype)),
+        *args("residual_stride out_stride", "i64", _vector("fp32")),
+        *args("a_step b_step", "i64", _vector(dtype)),
+        Arg("bias_step", "i64"),
+        *args("residual_step out_step", "i64", _vector("fp32")),
         *args("m n", "i64"),
-        *args("k has_bias", "i32"),
-        *args("alpha beta", "fp32"),
+        *args("k batches flags", "i32"),
+        *args("alpha beta low high", "fp32"),
     )
 
 
@@ -59,7 +65,7 @@ def _dot(
             ),
             args=_arguments(dtype),
             targets=targets,
-            twin_on=() if set(HOPPER) <= set(targets) else HOPPER,
+            twin_on=HOPPER,
             tile=tile._asdict(),
             matrix_units=mode != "fma",
         )
@@ -95,9 +101,102 @@ def _portable_exact(tile: Tile) -> Route:
     )
 
 
+class Shape(NamedTuple):
+    """How csrc/gemm_hopper.cu is cut. It explains the terms."""
+
+    m: int
+    n: int
+    depth: int = 1
+    cluster: tuple[int, int] = (1, 1)
+    out_buffers: int = 0
+    resident: int = 1  # thread blocks that share a multiprocessor
+    grid: tuple[int, int] | None = None  # of the threads that add exact sums
+    tag: str = ""
+
+
+SHAPES: dict[str, Shape] = {}
+
+
+def _hopper(kind: str, op: str | None, shape: Shape) -> Route:
+    """`kind` is a dtype or "tf32". Without an op, the route is given its operands as "nt" has them."""
+    dtype = "fp32" if kind == "tf32" else kind
+    size = VECTOR_BYTES // _vector(dtype)
+    consumers = shape.grid[0] * shape.grid[1] if shape.grid else 2 * max(shape.m, 64)
+    threads = consumers + (128 if shape.m * shape.n >= 64 * consumers and consumers == 256 else 32)
+    block = 128 * (max(shape.m, 8) + shape.n)
+    rest = consumers // 32 * shape.out_buffers * 16 * 128 + max(512, 0 if shape.grid else 64 * 128 - block)
+    # Each resident block costs another KiB.
+    room = (TARGETS["sm_90a"].shared_limit + 1024) // shape.resident - 1024
+    stages = min((room - rest) // (shape.depth * block), 32)
+    shared = stages * shape.depth * block + rest
+    defines = {
+        **{"BF16": int(dtype == "bf16"), "INPUT_BYTES": size},
+        **{"A_ACROSS_K": int(op == "tn"), "B_ACROSS_K": int(op in ("nn", "tn"))},
+        **{"TILE_M": shape.m, "TILE_N": shape.n, "DEPTH": shape.depth, "STAGES": stages},
+        **{"CLUSTER_M": shape.cluster[0], "CLUSTER_N": shape.cluster[1], "OUT_BUFFERS": shape.out_buffers},
+        **{"THREADS": threads, "CONSUMERS": consumers, "ACROSS": shape.grid[1] if shape.grid else 0},
+        **{"RESIDENT": shape.resident, "SHARED_BYTES": shared},
+    }
+    name = "_".join(filter(None, ("gemm_hopper", kind, op, f"{shape.m}x{shape.n}{shape.tag}")))
+    SHAPES[name] = shape
+    return Route(
+        name=name,
+        slots=(SLOT,),
+        admits={"dtype": dtype, **({"op": op} if op else {}), "precision": "tf32" if kind == "tf32" else "exact"},
+        source=CudaSource("gemm_hopper.cu", "gemm_hopper", defines, threads, shared),
+        args=(*args("a_map b_map out_map", TENSOR_MAP), *_arguments(dtype)),
+        targets=HOPPER,
+        tile=Tile(shape.m, shape.n, shape.depth * 128 // size)._asdict(),
+        matrix_units=not shape.grid,
+    )
+
+
+def _transpose(side: int) -> Route:
+    return Route(
+        name="gemm_transpose",
+        slots=(TRANSPOSE,),
+        admits={"dtype": "fp32"},
+        source=TritonSource("gemm.transpose_kernel", "gemm_transpose", {"SIDE": side}, warps=8),
+        args=(
+            *args("source out", "*fp32", VECTOR_BYTES),
+            *args("stride step", "i64", _vector("fp32")),
+            *args("terms lines batches", "i32"),
+            Arg("fill", "fp32"),
+        ),
+        targets=("sm_80", *HOPPER, *AMD),
+        tile={"side": side},
+    )
+
+
+S = Shape
+_BIG = S(128, 256, 1, (2, 1), 2)
+_NT = (
+    _BIG, S(128, 256, 1, (2, 1), 4, tag="o4"), S(128, 256, 1, (1, 2), 2, tag="c12"), S(128, 208, 1, (2, 1), 3),
+    S(128, 192, 1, (2, 1), 2), S(128, 176, 1, (2, 1), 2), S(128, 128, 1, (2, 1), 2), S(128, 128, 1, (1, 1), 2, tag="c11"),
+    S(64, 80, 2, (2, 1)), S(64, 80, 2, (2, 2), tag="c22"), S(64, 80, 2, tag="c11"), S(128, 48, 2, (1, 2)), S(64, 128, 1, (2, 1), 2),
+    S(64, 32, 4), S(16, 24, 4), S(16, 32, 4, resident=2), S(16, 48, 2, resident=2), S(16, 88, 2),
+)
+_TF32 = (
+    _BIG, S(128, 208, 1, (2, 1), 3), S(128, 176, 1, (2, 1), 2), S(128, 128, 1, (2, 1), 2), S(64, 80, 2, (2, 1)),
+    S(16, 24, 4), S(16, 88, 2),
+)
+_EXACT = (
+    S(128, 256, grid=(16, 16)), S(128, 128, grid=(16, 16)), S(128, 88, grid=(32, 8)), S(128, 88, grid=(16, 8), tag='r8', resident=2), S(256, 88, grid=(32, 8)), S(128, 176, grid=(16, 16)), S(64, 80, 2, grid=(8, 16), tag='r8'), S(256, 128, grid=(16, 16)), S(64, 80, 2, grid=(16, 8)),
+    S(64, 80, 2, grid=(16, 16), tag="t256"), S(16, 32, 4, grid=(8, 16), resident=2), S(16, 24, 4, grid=(16, 8)), S(16, 96, 2, grid=(8, 16)),
+    S(16, 48, 2, grid=(8, 8), resident=2), S(4, 24, 4, grid=(4, 24), resident=2), S(4, 96, 2, grid=(4, 48)),
+)
+
 ROUTES: tuple[Route, ...] = (
-    *_dot("nvidia", HALF, "native", NVIDIA, Tile(128, 128, 64), warps=8, stages=3),
-    *_dot("nvidia", ("fp32",), "tf32", NVIDIA, Tile(128, 128, 32), warps=8, stages=3),
+    *(_hopper("bf16", "nt", shape) for shape in _NT),
+    _hopper("fp16", "nt", _BIG),
+    *(_hopper("bf16", op, shape) for op in ("nn", "tn") for shape in (_BIG, S(128, 128, 1, (2, 1), 2))),
+    _hopper("bf16", "nn", S(16, 64, 2)),
+    _hopper("bf16", "tn", S(64, 64, 2)),
+    *(_hopper("tf32", None, shape) for shape in _TF32),
+    *(_hopper("fp32", None, shape) for shape in _EXACT),
+    _transpose(64),
+    *_dot("nvidia", HALF, "native", NVIDIA_BUT_HOPPER, Tile(128, 128, 64), warps=8, stages=3),
+    *_dot("nvidia", ("fp32",), "tf32", NVIDIA_BUT_HOPPER, Tile(128, 128, 32), warps=8, stages=3),
     *(_cuda_exact(op, Tile(128, 128, 8)) for op in OPS),
     *_dot("amd", HALF, "native", CDNA + RDNA_WMMA, Tile(128, 128, 32), warps=8, stages=2),
     # Of AMD's GPUs, only CDNA 3 has TF32 instructions.

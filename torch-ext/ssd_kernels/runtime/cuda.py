@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -101,30 +101,39 @@ class CudaFunction:
 
 
 def encode_tensor_map(
-    index: int, address: int, extents: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
+    index: int,
+    address: int,
+    extents: tuple[int, ...],
+    byte_strides: tuple[int, ...],
+    box: tuple[int, ...],
+    element_bytes: int = 2,
+    fetch_bytes: int = 128,
 ) -> bytes:
-    """A tensor map over 16-bit elements, innermost axis first, with the 128-byte swizzle and zero fill.
+    """A tensor map, innermost axis first, with the 128-byte swizzle and zero fill.
 
-    `byte_strides` leaves out the innermost axis, which is contiguous.
+    `byte_strides` leaves out the innermost axis, which is contiguous. L2 fetches `fetch_bytes` at a time.
     """
-    uint16, no_interleave, swizzle_128, promote_128, fill_zero = 1, 0, 3, 2, 0
-    rank = len(extents)
-    buffer = ctypes.create_string_buffer(128 + 64)
+    kind, rank, geometry = _map_geometry(extents, byte_strides, box, element_bytes, fetch_bytes)
+    buffer = _MapBuffer()
     start = -ctypes.addressof(buffer) % 64
-    with _entered(_primary_context(index)):
-        _call(
-            "cuTensorMapEncodeTiled",
-            byref(buffer, start),
-            uint16,
-            rank,
-            c_void_p(address),
-            (c_uint64 * rank)(*extents),
-            (c_uint64 * (rank - 1))(*byte_strides),
-            (c_uint32 * rank)(*box),
-            (c_uint32 * rank)(*[1] * rank),
-            no_interleave,
-            swizzle_128,
-            promote_128,
-            fill_zero,
-        )
+    arguments = byref(buffer, start), kind, rank, c_void_p(address), *geometry
+    if _library().cuTensorMapEncodeTiled(*arguments):  # a new thread has no context
+        with _entered(_primary_context(index)):
+            _call("cuTensorMapEncodeTiled", *arguments)
     return buffer.raw[start : start + 128]
+
+
+_MapBuffer = ctypes.c_char * (128 + 64)
+
+
+@functools.lru_cache(maxsize=4096)
+def _map_geometry(
+    extents: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...], element_bytes: int, fetch_bytes: int
+) -> tuple[int, int, tuple[Any, ...]]:
+    """Making these arrays takes longer than the driver takes to encode them."""
+    unsigned, promotion = {2: 1, 4: 2}[element_bytes], {128: 2, 256: 3}[fetch_bytes]
+    no_interleave, swizzle_128, fill_zero = 0, 3, 0
+    rank = len(extents)
+    sizes = (c_uint64 * rank)(*extents), (c_uint64 * (rank - 1))(*byte_strides)
+    steps = (c_uint32 * rank)(*box), (c_uint32 * rank)(*[1] * rank)
+    return unsigned, rank, (*sizes, *steps, no_interleave, swizzle_128, promotion, fill_zero)
