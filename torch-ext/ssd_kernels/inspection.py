@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from .runtime import dispatch, launcher
+from .runtime import dispatch, launcher, overrides
 from .runtime.device import device_of
 from .runtime.route import Route
+from .runtime.tensors import DTYPE_NAMES
 from .table import ROUTES
+
+_TARGET = re.compile(r"sm_\d+a?|gfx[0-9a-f]+|cuda|rocm|cpu")
 
 
 def _route(name: str) -> Route:
@@ -27,6 +32,57 @@ def routes() -> list[dict[str, Any]]:
 def force_route(name: str) -> AbstractContextManager[None]:
     """Inside the `with` block, and in every thread, this route serves its slots or the call raises."""
     return dispatch.forced(_route(name))
+
+
+def override_route(
+    slot: str,
+    function: Callable[..., Any],
+    *,
+    name: str | None = None,
+    targets: Iterable[str] | str | None = None,
+    dtypes: Iterable[torch.dtype | str] | torch.dtype | str | None = None,
+) -> AbstractContextManager[None]:
+    """Inside the `with` block, and in every thread, `function(stock, **call)` serves the slot or the call raises.
+
+    slot:     "gemm.product", "scan.forward" or "scan.backward".
+    function: gets the checked arguments by name, and returns what `stock(**call)` would. It may raise
+              NotImplementedError to refuse a call.
+    name:     for errors and launch records. The default is the function's own.
+    targets:  such as "sm_90a" or "gfx942", or "cuda", "rocm" or "cpu". The default is any device.
+    dtypes:   of the first argument. The default is any. No tensor is converted for an override.
+    """
+    if slot not in overrides.SLOTS:
+        raise ValueError(f"slot is {slot!r}, but must be one of {', '.join(sorted(overrides.SLOTS))}")
+    if not callable(function):
+        raise TypeError(f"function is a {type(function).__name__}, but must be callable; force_route takes names")
+    name = name or getattr(function, "__name__", type(function).__name__)
+    override = overrides.Override(
+        str(name), function, _declared("targets", targets, _target_name), _declared("dtypes", dtypes, _dtype_name)
+    )
+    return overrides.installed(slot, override)
+
+
+def _declared(what: str, given: Any, spell: Callable[[Any], str]) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = tuple(map(spell, [given] if isinstance(given, (str, torch.dtype)) else given))
+    if not names:
+        raise ValueError(f"{what} is empty, so the override could serve nothing; leave it unset to take any")
+    return names
+
+
+def _target_name(target: object) -> str:
+    name = str(target).lower().split(":")[0]  # HIP appends features, as in gfx942:xnack-
+    if not _TARGET.fullmatch(name):
+        raise ValueError(f"targets has {target!r}, but takes names such as 'sm_90a', 'gfx942', 'cuda', 'rocm', 'cpu'")
+    return name
+
+
+def _dtype_name(dtype: object) -> str:
+    for known, name in DTYPE_NAMES.items():
+        if dtype in (known, name, str(known).removeprefix("torch.")):
+            return name
+    raise ValueError(f"dtypes has {dtype!r}, but the operations take float32, bfloat16 and float16")
 
 
 def inspect_route(name: str, device: torch.device | str = "cuda") -> dict[str, Any]:

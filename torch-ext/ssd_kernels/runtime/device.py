@@ -23,15 +23,37 @@ class Device:
     processors: int
 
 
+# The overrides now installed. One may serve CPU tensors, so those are then refused only on reaching a stock route.
+overridden: list[object] = []
+
+
 def require_gpu(name: str, tensor: torch.Tensor) -> None:
-    if not tensor.is_cuda and not (INTERPRETING and tensor.is_cpu):
-        raise ValueError(f"{name} is on {tensor.device}, but ssd-kernels needs a CUDA/HIP GPU; move it to one")
+    if not tensor.is_cuda and not ((INTERPRETING or overridden) and tensor.is_cpu):
+        raise _no_gpu(name, tensor.device)
+
+
+def _no_gpu(name: str, device: torch.device) -> ValueError:
+    return ValueError(f"{name} is on {device}, but ssd-kernels needs a CUDA/HIP GPU; move it to one")
+
+
+@functools.cache
+def target_names(device: torch.device) -> tuple[str, ...]:
+    """What an override may call this device, the target's name first. It need not be one that routes can serve."""
+    if device.type != "cuda":
+        return (device.type,)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return rocm_target(properties.gcnArchName).name, "rocm"
+    own = f"sm_{properties.major}{properties.minor}"
+    return own if properties.major < 8 else cuda_target(properties.major, properties.minor).name, own, "cuda"
 
 
 @functools.cache
 def device_of(device: torch.device) -> Device:
     if device.type == "cpu" and INTERPRETING:
         return Device(-1, None, "interpreted", "sm_80", 2)
+    if device.type != "cuda":
+        raise _no_gpu("an input", device)
     properties = torch.cuda.get_device_properties(device)
     target = (
         rocm_target(properties.gcnArchName) if torch.version.hip else cuda_target(properties.major, properties.minor)

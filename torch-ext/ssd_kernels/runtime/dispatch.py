@@ -1,41 +1,72 @@
-"""Chooses the route for a request. Nothing is timed: the first row that admits it wins."""
+"""Chooses the route for a request. Nothing is timed: a rule picks among the rows that admit it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from . import rehearsal
 from .device import Device
 from .route import Route, TritonSource
 
 # By slot. Process-wide, because autograd runs a backward pass in threads of its own.
 _forced: dict[str, Route] = {}
 
+Choose = Callable[[Device, Sequence[Route], Mapping[str, Any]], Route]
+
 
 class Selector:
-    """Selects among one operation's routes."""
+    """Selects among one operation's routes. `choose` picks from those that admit a request, given in table order."""
 
-    def __init__(self, routes: Sequence[Route]) -> None:
-        self._routes = routes
-        self._first = functools.lru_cache(maxsize=4096)(self._search)
+    def __init__(self, routes: Sequence[Route], choose: Choose = lambda device, candidates, _: candidates[0]) -> None:
+        self._routes, self._choose = routes, choose
+        self._cached = functools.lru_cache(maxsize=1 << 14)(self._search)
+        self._available = functools.cache(self._list_available)
 
     def __call__(self, device: Device, slot: str, **request: Any) -> Route:
+        if not _forced and not rehearsal.active:
+            return self._cached(device, slot, **request)
+        noted = rehearsal.choices()
+        return self._select(device, slot, request) if noted is None else self._rehearse(device, slot, request, noted)
+
+    def _select(self, device: Device, slot: str, request: dict[str, Any]) -> Route:
         route = _forced.get(slot)
         if route is None:
-            return self._first(device, slot, **request)
+            return self._cached(device, slot, **request)
         reason = _unavailable(route, device, forced=True) or route.declines(request)
         if reason:
             raise ValueError(f"the forced route {route.name} cannot serve this call: {reason}")
         return route
 
+    def _list_available(self, device: Device, slot: str) -> list[Route]:
+        return [route for route in self._routes if slot in route.slots and not _unavailable(route, device, False)]
+
     def _search(self, device: Device, slot: str, **request: Any) -> Route:
-        for route in self._routes:
-            if slot in route.slots and not _unavailable(route, device, forced=False) and not route.declines(request):
-                return route
-        asked = ", ".join(f"{key}={value}" for key, value in request.items())
-        raise ValueError(f"{device.table_target} has no route for {slot} with {asked}")
+        candidates = [route for route in self._available(device, slot) if not route.declines(request)]
+        if not candidates:
+            asked = ", ".join(f"{key}={value}" for key, value in request.items())
+            raise ValueError(f"{device.table_target} has no route for {slot} with {asked}")
+        return self._choose(device, candidates, request)
+
+    def _rehearse(self, device: Device, slot: str, request: dict[str, Any], noted: list[rehearsal.Choice]) -> Route:
+        forced = _forced.get(slot)
+        try:
+            chosen = self._select(device, slot, request)
+        except ValueError:
+            chosen = None
+        outranked = f"{forced.name} is forced" if forced else f"{chosen.name} is preferred" if chosen else ""
+        declined = {
+            route.name: _unavailable(route, device, route is forced) or route.declines(request) or outranked
+            for route in self._routes
+            if slot in route.slots and route is not chosen
+        }
+        if chosen is None:
+            noted.append(rehearsal.Choice(slot, request, None, None, declined))
+            raise rehearsal.Settled
+        noted.append(rehearsal.Choice(slot, request, chosen.name, device.origin, declined))
+        return chosen
 
 
 def _unavailable(route: Route, device: Device, forced: bool) -> str | None:
@@ -45,7 +76,13 @@ def _unavailable(route: Route, device: Device, forced: bool) -> str | None:
         return None
     if forced and (device.origin != "prebuilt" or device.table_target in route.twin_on):
         return None
+    if device.origin == "prebuilt" and device.table_target in route.twin_on:
+        return f"on {device.table_target} it is a twin, which runs only when forced"
     return f"it is not built for {device.table_target}"
+
+
+def is_forcing() -> bool:
+    return bool(_forced)
 
 
 @contextlib.contextmanager

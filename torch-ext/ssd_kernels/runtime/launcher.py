@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import abi, manifest
+from . import abi, manifest, rehearsal
 from .compiler import compile_triton
 from .cuda import CudaFunction
 from .device import Device
@@ -24,7 +24,7 @@ from .targets import Target
 class Launch(NamedTuple):
     route: str
     target: str  # "interpreter" for an interpreted launch
-    origin: str  # "prebuilt", "jit" or "interpreted"
+    origin: str  # "prebuilt", "jit", "interpreted" or "override"
     sha256: str | None  # of the bytes handed to the driver
     grid: tuple[int, int, int]
 
@@ -41,6 +41,11 @@ def record_launches() -> Iterator[list[Launch]]:
         yield record
     finally:
         _records[:] = [other for other in _records if other is not record]
+
+
+def note(entry: Launch) -> None:
+    for record in _records:
+        record.append(entry)
 
 
 class Kernel:
@@ -77,6 +82,8 @@ def address(tensor: torch.Tensor | None) -> int:
 
 def launch(route: Route, device: Device, grid: tuple[int, int, int], *values: Any) -> None:
     """Run `route` on torch's current stream. `values` follow `route.args`, with addresses for pointers."""
+    if rehearsal.active and rehearsal.choices() is not None:
+        return
     if device.target is None:
         interpret(route, grid, values)
         target, sha256 = "interpreter", None
@@ -84,5 +91,5 @@ def launch(route: Route, device: Device, grid: tuple[int, int, int], *values: An
         kernel = load(route, device)
         kernel.function.launch(grid, torch._C._cuda_getCurrentRawStream(device.index), kernel.pack(*values))
         target, sha256 = device.target.name, kernel.sha256
-    for record in _records:
-        record.append(Launch(route.name, target, device.origin, sha256, grid))
+    if _records:
+        note(Launch(route.name, target, device.origin, sha256, grid))

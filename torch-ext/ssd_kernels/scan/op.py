@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
-from .backward import backward
-from .forward import forward
+from ..runtime.overrides import replaceable
+from .backward import backward as stock_backward
+from .forward import forward as stock_forward
 
 _INPUTS = (
     "Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? dt_bias, "
@@ -19,8 +20,6 @@ _DIFFERENTIABLE, _TENSORS = 9, 11  # how many of the inputs, from the first
 
 library.define(f"scan({_INPUTS}, bool return_final, ScalarType? varlen_dtype) -> Tensor[]")
 library.define(f"scan_backward(Tensor d_out, Tensor? d_last, {_INPUTS}) -> Tensor[]")
-library.impl("scan", forward, "CompositeExplicitAutograd")
-library.impl("scan_backward", backward, "CompositeExplicitAutograd")
 scan_op, scan_backward_op = ops.scan.default, ops.scan_backward.default
 
 
@@ -41,6 +40,12 @@ def _fake_forward(
 @torch.library.register_fake(add_op_namespace_prefix("scan_backward"), lib=library)
 def _fake_backward(d_out: torch.Tensor, d_last: torch.Tensor | None, *inputs: Any) -> list[torch.Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in inputs[:_DIFFERENTIABLE] if tensor is not None]
+
+
+forward = replaceable("scan.forward", _fake_forward)(stock_forward)
+backward = replaceable("scan.backward", _fake_backward)(stock_backward)
+library.impl("scan", forward, "CompositeExplicitAutograd")
+library.impl("scan_backward", backward, "CompositeExplicitAutograd")
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:

@@ -1,0 +1,197 @@
+"""Sends torch's own matrix products through these kernels for a while.
+
+The kernels are registered under the dispatch key BackendSelect, which every call passes after autocast and autograd
+and just before its device's kernel. So torch's kernels stay in place to take what these cannot, on every release of
+torch, and no other operator is slowed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import DispatchKey
+
+from ..runtime.device import INTERPRETING
+from ..runtime.tensors import DTYPE_NAMES
+from .product import product
+from .validation import BATCHED, SINGLE, check_agreement, checked_options
+
+_DEVICES = ("CUDA", "CPU") if INTERPRETING else ("CUDA",)  # a ROCm torch calls its GPUs CUDA too
+_SERVED = [getattr(DispatchKey, name) for name in _DEVICES]
+_BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_aten = torch.ops.aten
+
+
+class _Block(NamedTuple):
+    precision: str
+    strict: bool
+    warned: set[tuple[str, torch.dtype]]
+
+
+_blocks: list[_Block] = []  # the last one rules
+_registered: list[torch.library.Library] = []
+_lock = threading.Lock()
+
+
+def override_torch(*, precision: str = "exact", strict: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Inside the `with` block, and in every thread, torch's mm, addmm, bmm and linear on a GPU run these kernels.
+
+    So do `matmul` of matrices, `nn.Linear` and their gradients.
+
+    precision:  for float32, as in `gemm`. torch's own TF32 switches are not consulted.
+    strict:     a dtype that these kernels lack, such as float64, raises ValueError. Otherwise it is left to torch,
+                with a warning.
+    """
+    if precision not in ("exact", "tf32"):
+        raise ValueError(f"precision is {precision!r}, but must be 'exact' or 'tf32'")
+    return _overriding(_Block(precision, bool(strict), set()))
+
+
+@contextlib.contextmanager
+def _overriding(block: _Block) -> Iterator[None]:
+    try:
+        with _lock:
+            _blocks.append(block)
+            if not _registered:
+                _registered.append(torch.library.Library("aten", "IMPL"))
+                _register(_registered[0])
+        yield
+    finally:
+        with _lock:
+            _blocks[:] = [other for other in _blocks if other is not block]
+            if _registered and not _blocks:
+                _registered.pop()._destroy()
+
+
+def _register(library: torch.library.Library) -> None:
+    kernels: tuple[tuple[Any, Callable[..., torch.Tensor | None]], ...] = (
+        *((overload, _mm) for overload in (_aten.mm.default, _aten.mm.out)),
+        *((overload, _addmm) for overload in (_aten.addmm.default, _aten.addmm.out)),
+        *((overload, _bmm) for overload in (_aten.bmm.default, _aten.bmm.out)),
+        (_aten.addmm_.default, _addmm_in_place),
+    )
+    for operator, kernel in kernels:
+        library.impl(operator, functools.partial(_intercept, operator, kernel), "BackendSelect", with_keyset=True)
+    for device in _DEVICES:  # inference mode skips the autograd key
+        library.impl(_aten.linear.default, _linear, f"Autograd{device}")
+        library.impl(_aten.linear.default, _linear, device)
+
+
+def _intercept(operator: Any, kernel: Callable[..., Any], keys: Any, *tensors: torch.Tensor, **options: Any) -> Any:
+    keys, first, innermost = keys & _BELOW, tensors[0], _blocks[-1:]
+    # Arguments that do not fit together go to torch as well, for its own error.
+    if innermost and keys.highestPriorityTypeId() in _SERVED:
+        block = innermost[0]
+        if first.dtype not in DTYPE_NAMES:
+            _decline(block, operator._schema.name.partition("::")[2], first.dtype)
+        elif _alike(first, *tensors[1:], options.get("out")):
+            result = kernel(block.precision, *tensors, **options)
+            if result is not None:
+                return result
+    return operator.redispatch(keys, *tensors, **options)
+
+
+def _decline(block: _Block, name: str, dtype: torch.dtype) -> None:
+    cause = f"override_torch() cannot serve {name} in {dtype}, only in float32, bfloat16 and float16"
+    if block.strict:
+        raise ValueError(f"{cause}; convert the inputs, or pass strict=False to leave it to torch")
+    if (name, dtype) not in block.warned:
+        block.warned.add((name, dtype))
+        warnings.warn(f"{cause}. torch computes it, so its bits may depend on the batch.", stacklevel=3)
+
+
+def _alike(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    return all(other is None or (other.dtype is first.dtype and other.device == first.device) for other in others)
+
+
+def _chained(a: torch.Tensor, b: torch.Tensor, rank: int) -> bool:
+    return a.ndim == b.ndim == rank and a.shape[-1] == b.shape[-2] and a.shape[:-2] == b.shape[:-2]
+
+
+def _as_stored(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, str]:
+    """torch passes a transpose as a view. Naming it in `op` saves a copy."""
+    if b.stride(-2) == 1 != b.stride(-1):
+        return a, b.mT, "nt"
+    if a.stride(-2) == 1 != a.stride(-1):
+        return a.mT, b, "tn"
+    return a, b, "nn"
+
+
+def _sized(out: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+    shape = (*a.shape[:-1], b.shape[-1])
+    return out if out is None or out.shape == shape else out.resize_(shape)
+
+
+def _multiply(
+    precision: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    bias: torch.Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 0,
+) -> torch.Tensor:
+    """Below `gemm`, since torch's operator has seen to autocast, gradients and tracing already."""
+    a, b, op = _as_stored(a, b)
+    options = checked_options(a.dtype, out is not None, op, precision, alpha, beta, None, None, "add", None)
+    check_agreement(BATCHED if a.ndim == 3 else SINGLE, a, b, bias, None, None, out, op, a.dtype)
+    return product(a, b, bias, None, None, out, options)
+
+
+# Each of these returns None for shapes that do not fit together.
+
+
+def _mm(precision: str, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor | None:
+    return _multiply(precision, a, b, _sized(out, a, b)) if _chained(a, b, 2) else None
+
+
+def _bmm(precision: str, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor | None:
+    return _multiply(precision, a, b, _sized(out, a, b)) if _chained(a, b, 3) else None
+
+
+def _addmm(
+    precision: str,
+    addend: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor | None:
+    if not _chained(a, b, 2):
+        return None
+    shape = a.shape[0], b.shape[1]
+    if addend.ndim > 2 or any(size not in (1, full) for size, full in zip(addend.shape[::-1], shape[::-1])):
+        return None
+    if beta == 0:
+        return _multiply(precision, a, b, _sized(out, a, b), None, alpha)
+    if beta == 1 and addend.shape == shape[1:]:
+        return _multiply(precision, a, b, _sized(out, a, b), addend, alpha)
+    # Not in `out`, which a or b may share memory with.
+    result = torch.empty(shape, dtype=a.dtype, device=a.device).copy_(addend)
+    _multiply(precision, a, b, result, None, alpha, beta)
+    out = _sized(out, a, b)
+    return result if out is None else out.copy_(result)
+
+
+def _addmm_in_place(
+    precision: str, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: float = 1, alpha: float = 1
+) -> torch.Tensor | None:
+    fits = _chained(a, b, 2) and out.shape == (a.shape[0], b.shape[1])
+    return _multiply(precision, a, b, out, None, alpha, beta) if fits else None
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """torch rounds before it adds the bias if x is a vector or a strided batch, so a row's bits would follow x."""
+    dense = x.layout is weight.layout is torch.strided
+    if dense and bias is not None and x.ndim and weight.ndim == 2 and bias.shape == weight.shape[:1]:
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return _aten._unsafe_view(torch.addmm(bias, rows, weight.t()), (*x.shape[:-1], weight.shape[0]))
+    return _aten.linear.default._op_dk(DispatchKey.CompositeImplicitAutograd, x, weight, bias)
