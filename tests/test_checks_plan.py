@@ -11,6 +11,7 @@ import torch
 from ssd_qualify.checks import CHECKS, K_CASES, SUITES, TAIL_CASES, Case, Options, plan
 from ssd_qualify.checks.draws import Draws
 from ssd_qualify.checks.formats import checksum
+from ssd_qualify.checks.gemm_features import changes
 from ssd_qualify.checks.memory import Guard
 from ssd_qualify.checks.trial import Failure, Tolerance, Trial
 
@@ -28,6 +29,7 @@ TABLE = [
     route("twin", GEMM, TILE, ["gfx942"], dtype="bf16", op="nt", precision="exact"),
     route("exact", GEMM, TILE, dtype="fp32", precision="exact"),
     route("tf32", GEMM, TILE, dtype="fp32", op="nn", precision="tf32"),
+    route("transpose", ["gemm.transpose"], {"side": 64}, dtype="fp32"),
     route("sweep", ["scan.forward", "scan_backward.states"], {"tokens": 64}, dtype="fp16", max_dstate=64),
     route("offsets", ["scan.spans_from_offsets"]),
     route("labels", ["scan.spans_from_labels"]),
@@ -154,3 +156,16 @@ def test_a_placed_tensor_keeps_its_values_and_is_watched(layout):
     assert torch.empty is original
     with pytest.raises(Failure, match="input x or its red zone"):
         trial.settle()
+
+
+def test_every_change_of_route_is_found():
+    edges = [2, 5, 17, 129, 130, 1000, 8192]
+    assert changes(lambda m: sum(m >= edge for edge in edges), 8192) == edges
+    assert changes(lambda m: -(-m // 64) % 2, 300) == [65, 129, 193, 257]
+
+
+def test_one_route_of_each_class_checks_the_natural_choice_up_to_8192_rows():
+    cases = cases_of(check="gemm.selection")
+    classes = {(case.route, case.params["op"]) for case in cases}
+    assert classes == {("wide", "nt"), ("exact", "nt"), ("exact", "nn"), ("tf32", "nn")}
+    assert {case.params["shape"][0] for case in cases} == {8192}

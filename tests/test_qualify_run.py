@@ -104,7 +104,7 @@ def test_an_exception_costs_the_worker_only_if_the_device_is_lost(monkeypatch, d
         if device_lost:
             raise RuntimeError("an illegal memory access")
 
-    monkeypatch.setattr(tasks, "_module", lambda path: None)
+    monkeypatch.setattr(tasks, "module", lambda path: None)
     monkeypatch.setattr(checks, "run_case", lambda *arguments: 1 / 0)
     monkeypatch.setattr("torch.cuda.synchronize", synchronize)
     setup = tasks.Setup({"cuda": Path()}, "cuda:0", 1)

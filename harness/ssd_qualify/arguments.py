@@ -11,6 +11,7 @@ from typing import Any
 
 from .audit import command as audit_command
 from .selection import FULL_REPEAT, SUITES
+from .tune.command import ROWS, SHAPES, TABLE
 
 
 def _path(text: str) -> Path:
@@ -84,6 +85,26 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     )
 
 
+def _shape(text: str) -> tuple[int, int]:
+    sides = re.split("[x×]", text.lower())
+    if len(sides) != 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KxN, such as 2560x10576")
+    return _whole(1)(sides[0]), _whole(1)(sides[1])
+
+
+def _add_tune(tune: argparse.ArgumentParser) -> None:
+    for option, parse, text in (
+        ("--shapes", _shape, f"KxN of each layer (default: {', '.join(f'{k}x{n}' for k, n in SHAPES)})"),
+        ("--rows", _whole(1), f"the values of M to time (default: {', '.join(map(str, ROWS))})"),
+        ("--precision", str.lower, "default: bf16, fp16, tf32, fp32"),
+        ("--layouts", str.lower, "of nn, tn and nt (default: nt, a linear layer's)"),
+    ):
+        tune.add_argument(option, type=_list_of(parse), action="extend", metavar="LIST", help=text)
+    tune.add_argument("--rounds", type=_whole(2), default=5, metavar="N", help="each times a route twice (default: 5)")
+    tune.add_argument("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for one step (default: 120)")
+    tune.add_argument("-o", "--output", type=_new_file, metavar="FILE", help=f"the table to add to (default: {TABLE})")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="ssd-qualify",
@@ -106,6 +127,7 @@ def parser() -> argparse.ArgumentParser:
     routes = command("routes", "list the route table", bundle=True, json=True)
     routes.add_argument("--target", type=str.lower, metavar="NAME", help="only the routes built for it")
     audit_command.add_arguments(command("audit", "read every code object, with no GPU"))
+    _add_tune(command("tune", "time the GEMM routes and write the selection table", bundle=True, json=True))
 
     verify = command("verify", "check that an artifact is intact, and which bundle it speaks of")
     verify.add_argument("artifact", type=_path, metavar="ARTIFACT")

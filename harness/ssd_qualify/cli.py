@@ -23,6 +23,7 @@ from .publish import check_outputs, publish
 from .qualify import qualify
 from .selection import Request
 from .text import printable
+from .tune import command as tune_command
 
 _PROOF_NAME = "driver_abi_proof.json"
 
@@ -127,6 +128,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "run": _run,
     "routes": _routes,
     "audit": audit_command.run,
+    "tune": tune_command.run,
     "verify": _verify,
     "compare": _compare,
     "report": _report,

@@ -37,7 +37,7 @@ class Setup:
 
 
 @functools.cache
-def _module(path: Path) -> ModuleType:
+def module(path: Path) -> ModuleType:
     return bundle.load(path)
 
 
@@ -67,9 +67,9 @@ def start(setup: Setup) -> Json:
         raise Refusal(f"torch {torch.__version__} cannot run on this GPU: {advice}\n{error}") from error
     modules = {}
     for backend, path in setup.paths.items():
-        module = _module(path)
-        file = str(Path(module.__file__ or "").resolve())
-        modules[backend] = {"name": module.__name__, "file": file, "table": _plain(module.routes())}
+        loaded = module(path)
+        file = str(Path(loaded.__file__ or "").resolve())
+        modules[backend] = {"name": loaded.__name__, "file": file, "table": _plain(loaded.routes())}
     software = {"torch": str(torch.__version__), "kernels": kernels.__version__}
     if setup.device == "cpu":
         import triton
@@ -81,7 +81,7 @@ def start(setup: Setup) -> Json:
 def inspect(setup: Setup, backend: str, route: str) -> Json:
     """What the driver says of a route, or an `error`."""
     try:
-        return _plain(_module(setup.paths[backend]).inspect_route(route, setup.device))
+        return _plain(module(setup.paths[backend]).inspect_route(route, setup.device))
     except (RuntimeError, ValueError) as error:
         return {"error": str(error)}
 
@@ -94,7 +94,7 @@ def run_case(setup: Setup, backend: str, case: Case) -> Result:
 
     began = time.perf_counter()
     try:
-        outcome = checks.run_case(_module(setup.paths[backend]), case, torch.device(setup.device))
+        outcome = checks.run_case(module(setup.paths[backend]), case, torch.device(setup.device))
     except Exception as error:
         _synchronize(setup)
         crowded = isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -16,7 +16,8 @@ class Fault(NamedTuple):
 
 
 DOT, EXACT, TILE = "gemm/dot_kernel.py", "gemm/exact_kernel.py", "gemm/tile_kernel.py"
-PRODUCT = "gemm/product.py"
+PRODUCT, SELECTION, TRANSPOSE = "gemm/product.py", "gemm/selection.py", "gemm/transpose_kernel.py"
+_STORE, _LAYOUT = "    dtype: tl.constexpr = out[0]", "    on_hopper = "
 SWEEP, SPANS, PROBLEM = "scan/sweep_kernel.py", "scan/spans_kernels.py", "scan/problem.py"
 
 # fmt: off
@@ -25,20 +26,19 @@ FAULTS = (
           "padded_k = whole_vectors(k, VECTOR)", "k = whole_vectors(k, TILE_K)\n    padded_k = k",
           "gemm.boundaries", "outside its bound"),
     Fault("a write one past the end", TILE,
-          "    tl.store(place, ", "    tl.store(out + (rows - 1) * out_stride + whole_vectors(columns, VECTOR), 0.0)\n"
-          "    tl.store(place, ",
+          _STORE, "    tl.store(out[0] + (tile[3] - 1) * out[1] + whole_vectors(columns, 8), 0.0)\n" + _STORE,
           "gemm.probe", "red zone"),
     Fault("a row left unwritten", TILE,
           "(i[:, None] < rows)", "(i[:, None] < rows - 1)",
           "gemm.probe", "got nan"),
     Fault("a reduction order that follows M", PRODUCT,
-          "    a, a_stride = admit(", "    if m == 1:\n        a, b = a.flip(0), b.flip(0)\n    a, a_stride = admit(",
+          _LAYOUT, "    if m == 1:\n        a, b = a.flip(1), b.flip(1)\n" + _LAYOUT,
           "gemm.row_invariance", "differs from the same rows", "fp32"),
     Fault("a product rounded before its sum", EXACT,
           "fma(tl.load(a_term + i), tl.load(b_term + j), total)", "tl.load(a_term + i) * tl.load(b_term + j) + total",
           "gemm.cpu_twin", "differs from the CPU twin", "fp32"),
     Fault("swapped operands", PRODUCT,
-          "    a, a_stride = admit(", "    a, b = b, a\n    a, a_stride = admit(",
+          _LAYOUT, "    a, b = b, a\n" + _LAYOUT,
           "gemm.probe", "the one term"),
     Fault("beta = 0 reading out", TILE,
           "if beta != 0:", "if True:",
@@ -53,9 +53,38 @@ FAULTS = (
           "(i * a_stride + terms[None, :])", "(i * a_stride + terms[None, :]).to(tl.int32)",
           "gemm.far_strides", "rows of a far apart"),
     Fault("a result that changes from run to run", PRODUCT,
-          "    grid = grid_of(", "    product.runs = getattr(product, 'runs', 0) + 1\n"
-          "    alpha *= 1 + product.runs * 2.0**-23\n    grid = grid_of(",
+          _LAYOUT, "    product.runs = getattr(product, 'runs', 0) + 1\n"
+          "    alpha *= 1 + product.runs * 2.0**-23\n" + _LAYOUT,
           "gemm.repeat", "changed within", "fp32"),
+    Fault("a route with other bits for a few M", SELECTION,
+          "    if SLOT not in ", "    from .routes import ROUTES\n    if 42 < request.get('m', 0) < 51:\n"
+          "        return next(r for r in ROUTES if r.name == 'gemm_nvidia_tf32_' + request['op'])\n"
+          "    if SLOT not in ",
+          "gemm.selection", "M=43 ", "fp32"),
+    Fault("gelu by a sigmoid", TILE,
+          "0.5 * value * (1.0 + tl.erf(value * 0.70710678))", "value / (1.0 + tl.exp(-1.702 * value))",
+          "gemm.fusions", "outside its bound"),
+    Fault("a rounding before the residual", TILE,
+          "value + other, ", "widen(narrow(value, out[0].dtype.element_ty)) + other, ",
+          "gemm.fusions", "'residual_op': 'add'"),
+    Fault("a relu that loses NaN", TILE,
+          "tl.where(value < 0, 0.0, value)", "tl.where(value >= 0, value, 0.0)",
+          "gemm.fusions", "NaN does not pass"),
+    Fault("a float32 result rounded to half", TILE,
+          "tl.store(wide, value, ", "tl.store(wide, widen(narrow(value, dtype)), ",
+          "gemm.wide_output", "outside its bound"),
+    Fault("one bias for a whole batch", DOT,
+          "bias + batch * bias_step", "bias",
+          "gemm.batched", "differs from single calls"),
+    Fault("a group that starts at a tile's edge", TILE,
+          " + _start_of(batch, ends, m, batches) % TILE_M", "",
+          "gemm.grouped", "differs from single calls"),
+    Fault("row counts that wrap when added", PRODUCT,
+          ".clamp(0, m).cumsum(0)", ".clamp(min=0).cumsum(0).clamp(min=0)",
+          "gemm.bad_counts", "differs from single calls"),
+    Fault("a transposition that drops a line", TRANSPOSE,
+          "(i < lines))", "(i < lines - 1))",
+          "gemm.transposition", "got nan", "fp32"),
     Fault("a 32-bit offset in the scan", SWEEP,
           "tokens[:, None] * stride", "(tokens[:, None] * stride).to(tl.int32)",
           "scan.far_strides", "depends on the strides"),

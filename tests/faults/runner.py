@@ -23,6 +23,7 @@ from ssd_qualify.checks import Options, plan, run_case
 
 SOURCES = Path(__file__).resolve().parents[2] / "torch-ext" / "ssd_kernels"
 SLOTS = {"gemm": "gemm.product", "scan": "scan.forward", "scan_backward": "scan_backward.reverse"}
+SLOTS["gemm.transposition"] = "gemm.transpose"
 
 
 def first_failure(folder, check, precision):
@@ -30,9 +31,11 @@ def first_failure(folder, check, precision):
     sys.path.insert(0, str(folder))
     package = importlib.import_module("ssd_kernels")
     operation = check.partition(".")[0]
-    routes = [r for r in package.routes() if r["language"] == "triton" and SLOTS[operation] in r["slots"]]
+    slots = {SLOTS[operation], SLOTS.get(check)}
+    routes = [r for r in package.routes() if r["language"] == "triton" and slots & set(r["slots"])]
     cases = plan(routes, "interpreter", Options("interpreter", (operation,), (precision,)))
-    cases = [case for case in cases if case.route == cases[0].route and case.check == check]
+    cases = [case for case in cases if case.check == check]
+    cases = [case for case in cases if case.route == cases[0].route]
     if not cases:
         raise LookupError(f"the interpreter suite has no case of {check}")
     outcomes = (run_case(package, case, torch.device("cpu")) for case in cases)

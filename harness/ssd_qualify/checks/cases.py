@@ -96,11 +96,11 @@ class Scope:
         return [
             other["name"]
             for other in self.table
-            if self.target in other["targets"] and self.slots & set(other["slots"]) and _admits(other, request)
+            if self.target in other["targets"] and self.slots & set(other["slots"]) and admits(other, request)
         ]
 
 
-def _admits(route: Route, request: Mapping[str, Any]) -> bool:
+def admits(route: Route, request: Mapping[str, Any]) -> bool:
     return all(
         request.get(key[4:], wanted) <= wanted if key.startswith("max_") else request.get(key, wanted) == wanted
         for key, wanted in route["admits"].items()

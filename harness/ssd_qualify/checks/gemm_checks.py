@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from .trial import Tensors, Trial
 Shape = Sequence[int]
 
 _LAYOUTS = ("dense", "aligned", "padded", "offset", "transposed")
+_OPTIONS = ("alpha", "beta", "activation", "clamp", "residual_op", "out_dtype")
 
 # alpha, beta, whether `out` is given, whether `bias` is. With beta = 0 a given `out` holds NaN.
 _PLAIN = (1.0, 0.0, False, False)
@@ -30,6 +32,7 @@ class Gemm:
     def __init__(self, trial: Trial, op: str, precision: str) -> None:
         self.trial, self.op, self.precision = trial, op, precision
         self.dtype = DTYPES[precision]
+        self.remark = ""  # what messages add to the shape
 
     def draw(self, shape: Shape, epilogue: tuple[float, float, bool, bool] = _PLAIN) -> Product:
         (m, n, k), (alpha, beta, has_out, has_bias) = shape, epilogue
@@ -43,27 +46,32 @@ class Gemm:
     def stored(self, product: Product) -> Tensors:
         """The tensors as the call takes them."""
         tensors = {
-            "a": product.a.T.contiguous() if self.op == "tn" else product.a,
-            "b": product.b.T.contiguous() if self.op == "nt" else product.b,
+            "a": product.a.mT.contiguous() if self.op == "tn" else product.a,
+            "b": product.b.mT.contiguous() if self.op == "nt" else product.b,
             "out": None if product.out is None else product.out.clone(),
             "bias": product.bias,
+            "residual": product.residual,
+            "row_counts": product.row_counts,
         }
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
+    def options(self, product: Product) -> dict[str, Any]:
+        given = {name: getattr(product, name) for name in _OPTIONS}
+        return {**given, "op": self.op, "precision": "tf32" if self.precision == "tf32" else "exact"}
+
     def call(self, product: Product, tensors: Tensors) -> Tensors:
-        precision = "tf32" if self.precision == "tf32" else "exact"
+        name = "grouped_gemm" if "row_counts" in tensors else "batched_gemm" if product.a.ndim == 3 else "gemm"
         with self.trial.forced():
-            result = self.trial.bundle.gemm(
-                **tensors, op=self.op, alpha=product.alpha, beta=product.beta, precision=precision
-            )
+            result = getattr(self.trial.bundle, name)(**tensors, **self.options(product))
         return {"out": tensors.get("out", result)}
 
     def run(
         self, product: Product, layout: str | None = "dense", poison: int = NAN_POISON, tensors: Tensors | None = None
     ) -> Tensors:
         """One guarded call, which enters the digest."""
-        (m, k), n = product.a.shape, product.b.shape[1]
+        (m, k), n = product.a.shape[-2:], product.b.shape[-1]
         self.trial.subject = f"M={m} N={n} K={k} alpha={product.alpha} beta={product.beta} {layout or 'as given'}"
+        self.trial.subject += self.remark
         guard = Guard(self.trial, poison)
         tensors = tensors or self.stored(product)
         placed = {name: guard.place(name, tensor, layout, written=name == "out") for name, tensor in tensors.items()}
@@ -73,7 +81,7 @@ class Gemm:
         return result
 
     def judge(self, product: Product, result: Tensors) -> Tensors:
-        self.trial.expect_close("out", result["out"], self.dtype, *reference(product, self.precision))
+        self.trial.expect_close("out", result["out"], product.result_dtype, *reference(product, self.precision))
         return result
 
     def verified(self, product: Product, layout: str | None = "dense") -> Tensors:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from . import gemm_checks as run
+from . import gemm_features as features
 from .cases import K_CASES, TAIL_CASES, Cases, Check, Scope, check
 
 
@@ -81,9 +83,61 @@ def _row_invariance(scope: Scope, op: str) -> Cases:
         yield "", {"rows": rows, "n": scope.fit("n", n + 8 if scope.roomy else 24), "depths": depths}
 
 
-def _agreement(scope: Scope, op: str) -> Cases:
+def _request(scope: Scope, op: str) -> dict[str, str]:
     tf32 = scope.precision == "tf32"
-    request = {"op": op, "dtype": "fp32" if tf32 else scope.precision, "precision": "tf32" if tf32 else "exact"}
+    return {"op": op, "dtype": "fp32" if tf32 else scope.precision, "precision": "tf32" if tf32 else "exact"}
+
+
+def _selection(scope: Scope, op: str) -> Cases:
+    """The choice is the bundle's, so one route of each class carries the case: the first that takes every M."""
+    layers = [(520, 1544)] if scope.roomy else [(24, 24)]
+    if scope.suite == "full":
+        layers += [(2560, 10576), (5120, 2560)] if op == "nt" else [(2560, 2560)]
+    rows = 8192 if scope.roomy else 70
+    for k, n in layers if op != "tn" else ():
+        rivals = scope.selectable({**_request(scope, op), "m": rows, "n": n, "k": k})
+        if scope.route["name"] in rivals[:1] or scope.suite == "interpreter":
+            yield f"{k}x{n}", {"shape": [rows, n, k]}
+
+
+def _fusions(scope: Scope, op: str) -> Cases:
+    m, n, k = _tile(scope)
+    shape = _shape(scope, m + 1, n + 8, k + 8) if scope.suite != "interpreter" else [9, 24, 8]
+    yield "", {"shape": shape, "step": 1 if scope.suite in ("full", "interpreter") else 3}
+
+
+def _wide_output(scope: Scope, op: str) -> Cases:
+    if scope.precision in ("bf16", "fp16"):
+        yield "", {"shapes": [_ragged(scope), _even(scope)] if scope.roomy else [_ragged(scope)]}
+
+
+def _batched(scope: Scope, op: str) -> Cases:
+    m, n, k = _tile(scope)
+    shapes = [_shape(scope, m + 8, n + 8, k + 8), _ragged(scope)] if scope.suite != "interpreter" else [[9, 7, 5]]
+    yield "", {"shapes": shapes if scope.suite == "full" else shapes[:1], "batch": 3 if scope.roomy else 2}
+
+
+def _grouped(scope: Scope, op: str) -> Cases:
+    m, n, k = _tile(scope)
+    sizes = {"n": n + 8, "k": k + 8} if scope.suite != "interpreter" else {"n": 7, "k": 5}
+    counts = [[0, m + 1, 0, 3, m, 1, 0]]
+    if scope.suite == "full":
+        counts += [[2 * m + 5], [(group * 7) % 5 for group in range(70)]]  # more groups than a warp has lanes
+    if op != "tn":
+        yield "", {**sizes, "counts": counts}
+
+
+def _bad_counts(scope: Scope, op: str) -> Cases:
+    m, n, k = _tile(scope)
+    rows = m + 9
+    counts = [[-5, 4, 1 << 40, 3], [3, -(1 << 63), 2, 0], [(1 << 31) - 1] * 3, [(1 << 63) - 1] * 2 + [2], [0, 0]]
+    if op != "tn":
+        shape = [rows, n + 8, k + 8] if scope.roomy else [rows, 8, 8]
+        yield "", {"shape": shape, "counts": counts if scope.suite in ("full", "interpreter") else counts[:2]}
+
+
+def _agreement(scope: Scope, op: str) -> Cases:
+    request = _request(scope, op)
     shapes, peers = [], []
     for shape in (_shape(scope, m, n, k) for m in (1, 16, 63, 300) for n, k in ((136, 2560), (65, 257))):
         rivals = scope.selectable({**request, **dict(zip("mnk", shape, strict=True))})
@@ -115,7 +169,7 @@ def _graph(scope: Scope, op: str) -> Cases:
 
 
 def _model(scope: Scope, op: str) -> Cases:
-    yield "", {"shape": _shape(scope, 2048, 10576, 2560)}
+    yield "", {"shape": _shape(scope, min(2048, 16 * _tile(scope)[0]), 10576, 2560)}
 
 
 def _far_strides(scope: Scope, op: str) -> Cases:
@@ -128,6 +182,19 @@ def _huge(scope: Scope, op: str) -> Cases:
         yield "", {"shape": shape}
 
 
+def _transposition(scope: Scope, far: bool) -> Cases:
+    if features.PRODUCT in scope.slots or scope.precision != "fp32":
+        return
+    side, wanted = scope.route["tile"]["side"], {"dtype": "fp32", "precision": "exact"}
+    carriers = [other["name"] for other in scope.table if other["admits"] == wanted]
+    # One carrier transposes a and another b. Either must have whole vectors in a row, and any number of rows.
+    shapes = [[side + 1, side + 4, 2 * side + 4], [3, 4, side + 3], [side - 1, 3, 4], [1, side, side]]
+    if scope.suite == "interpreter":
+        shapes = [[side + 1, 4, 4]]
+    if carriers:
+        yield "", {"carrier": carriers[0], "shapes": [[40, 48, 24]] if far else shapes, "far": far}
+
+
 def _check(
     function: Callable[..., None],
     cases: Callable[[Scope, str], Cases],
@@ -136,13 +203,19 @@ def _check(
     exclusive: bool = False,
 ) -> Check:
     def for_each_op(scope: Scope) -> Cases:
+        if features.PRODUCT not in scope.slots:
+            return
         admitted = scope.route["admits"].get("op")
-        for op in [admitted] if admitted else ["nn", "tn", "nt"]:
-            for label, params in cases(scope, op):
-                yield "-".join(filter(None, (op, label))), {"op": op, "precision": scope.precision, **params}
+        for turn, op in enumerate([admitted] if admitted else ["nt", "nn", "tn"]):
+            for index, (label, params) in enumerate(cases(scope, op)):
+                # A route for every op is handed its operands in one layout, so the ops can share its cases out.
+                if admitted or function in _ABOUT_LAYOUT or index % 3 == turn:
+                    yield "-".join(filter(None, (op, label))), {"op": op, "precision": scope.precision, **params}
 
     return check(function, for_each_op, suites, description, exclusive=exclusive)
 
+
+_ABOUT_LAYOUT = (run.probe, run.layouts, run.cpu_twin, features.batched, features.selection)
 
 CHECKS = (
     _check(
@@ -157,6 +230,12 @@ CHECKS = (
     _check(run.poison, _poison, "full quick first", "Two poisons in the padding give the same bits"),
     _check(run.layouts, _layouts, "full sanitizer first", "Offset, padded, transposed and broadcast views"),
     _check(run.row_invariance, _row_invariance, "full quick first", "A row keeps its bits whatever M is"),
+    _check(features.selection, _selection, "full quick first", "A row keeps its bits at each change of route with M"),
+    _check(features.fusions, _fusions, "full quick sanitizer first", "Activations, clamps and residuals"),
+    _check(features.wide_output, _wide_output, "full quick sanitizer first", "float32 results from half inputs"),
+    _check(features.batched, _batched, "full quick sanitizer first", "A batch has the bits of single calls"),
+    _check(features.grouped, _grouped, "full quick sanitizer first", "Groups have the bits of single calls"),
+    _check(features.bad_counts, _bad_counts, "full quick sanitizer first", "Negative, huge and short row counts"),
     _check(run.agreement, _agreement, "full quick", "Routes that share requests agree bit for bit"),
     _check(run.cpu_twin, _cpu_twin, "full quick interpreter", "Exact float32 equals a CPU twin bit for bit"),
     _check(run.repeat, _repeat, "full quick first", "Repeats give the same bits"),
@@ -164,4 +243,18 @@ CHECKS = (
     _check(run.model, _model, "full", "A model's projection, several waves, against float64; timed", exclusive=True),
     _check(run.far_strides, _far_strides, "full first", "Rows more than 2^31 elements apart", exclusive=True),
     _check(run.huge, _huge, "full", "An output of more than 2^31 elements", exclusive=True),
+    check(
+        features.transposition,
+        functools.partial(_transposition, far=False),
+        "full quick sanitizer interpreter",
+        "An operand transposed by the bundle gives the bits of one transposed by torch",
+    ),
+    check(
+        features.transposition,
+        functools.partial(_transposition, far=True),
+        "full",
+        "The transposition of rows more than 2^31 elements apart",
+        name="far_transposition",
+        exclusive=True,
+    ),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -12,6 +12,8 @@ from .formats import bits
 from .trial import Failure, Tensors, Trial
 
 Call = Callable[[], Tensors]
+
+_FLUSH_BYTES = 256 << 20  # several times any L2
 
 
 def expect_repeats(trial: Trial, call: Call, first: Tensors, count: int) -> None:
@@ -52,6 +54,24 @@ def measure(trial: Trial, call: Call) -> None:
         mark.record()
     marks[-1].synchronize()
     trial.microseconds = 1000 * statistics.median(marks[index].elapsed_time(marks[index + 1]) for index in range(3))
+
+
+def race(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, list[float]]:
+    """Microseconds of graph replays with L2 flushed. Rounds go A B B A, since a GPU slows as it warms."""
+    graphs = {name: _capture(call, device) for name, call in calls.items()}
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+    marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
+    for graph, _outputs in graphs.values():
+        graph.replay()  # the first also uploads the graph
+    for name in [*calls, *reversed(list(calls))] * rounds:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        flush.zero_()
+        start.record()
+        graphs[name][0].replay()
+        end.record()
+        marks[name].append((start, end))
+    torch.cuda.synchronize(device)
+    return {name: [1000 * start.elapsed_time(end) for start, end in pairs] for name, pairs in marks.items()}
 
 
 @functools.cache

@@ -42,8 +42,9 @@ def _scopes(routes: Sequence[Route], target: str, options: Options) -> Iterator[
             if operation not in (options.ops or OPS):
                 continue
             for precision in _precisions(route, operation, options):
-                yield Scope(route, operation, precision, routes, target, options, first=operation not in seen)
-                seen.add(operation)
+                kind = route["slots"][0] if operation == "gemm" else operation  # a transposition is no product
+                yield Scope(route, operation, precision, routes, target, options, first=kind not in seen)
+                seen.add(kind)
 
 
 def _precisions(route: Route, operation: str, options: Options) -> list[str]:
@@ -76,6 +77,9 @@ def _run(bundle: Any, case: Case, device: torch.device) -> Outcome:
         try:
             _BY_NAME[case.check].run(trial, **params)
             trial.settle()
+            for launch in launches:
+                if launch.origin == "override":
+                    raise Failure(f"the override {launch.route} served a call; only the bundle's own code counts")
             if all(launch.route != case.route for launch in launches):
                 raise Failure(f"{case.route} was forced, but never launched")
         except Failure as failure:
