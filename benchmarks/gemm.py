@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from ssd_qualify.text import table
+
 from . import runner, timing
 from .correctness import relative_error
-from .workloads import DTYPES, GEMMS, Gemm
+from .workloads import DTYPES, GEMMS, OTHER_GEMMS, Gemm
 
-TOLERANCE = {"bf16": 1e-2, "tf32": 3e-3, "fp32": 2e-5}
+TOLERANCE = {"bf16": 1e-2, "fp16": 2e-3, "tf32": 3e-3, "fp32": 2e-5}
 
 
 def measure(bundle: Path, workload: Gemm) -> runner.Json:
@@ -22,9 +26,11 @@ def measure(bundle: Path, workload: Gemm) -> runner.Json:
     a = torch.randn((k, m) if op == "tn" else (m, k), device=timing.DEVICE, dtype=dtype)
     b = torch.randn((n, k) if op == "nt" else (k, n), device=timing.DEVICE, dtype=dtype)
     left, right = a.T if op == "tn" else a, b.T if op == "nt" else b
-    gemm = runner.load(bundle).gemm
+    kernels = runner.load(bundle)
+    gemm = kernels.gemm
     calls = {"ours": lambda: gemm(a, b, op=op, precision="tf32" if tf32 else "exact"), "peer": lambda: left @ right}
-    replays = {name: timing.Replay(call) for name, call in calls.items()}
+    with kernels.record_launches() as launches:
+        replays = {name: timing.Replay(call) for name, call in calls.items()}
     exact = left.double() @ right.double()
     errors = {name: relative_error(replay(), exact) for name, replay in replays.items()}
     if not all(error < TOLERANCE[workload.dtype] for error in errors.values()):
@@ -34,31 +40,58 @@ def measure(bundle: Path, workload: Gemm) -> runner.Json:
         name: {
             "ms": ms,
             "tflops": 2e-9 * m * k * n / ms,
-            "host_us": timing.host_us(calls[name]),
+            "host_us": timing.host_us(calls[name], rounds=3 if ms < 1 else 1),
             "off_by": errors[name],
         }
         for name, ms in times.items()
-    } | {"speedup": times["peer"] / times["ours"]}
+    } | {"speedup": times["peer"] / times["ours"], "routes": list(dict.fromkeys(item.route for item in launches))}
 
 
 def describe(row: runner.Json) -> str:
     sides = (
         f"{row[name]['ms']:9.4f}{row[name]['tflops']:9.1f}{row[name]['host_us']:9.0f}" for name in ("ours", "peer")
     )
-    return "".join(sides) + f"{row['speedup']:9.2f}"
+    return "".join(sides) + f"{row['speedup']:9.2f}  {' '.join(row['routes'])}  {row['workload']['layer']}".rstrip()
+
+
+def summarize(rows: Sequence[runner.Json]) -> list[runner.Json]:
+    """By precision, with other models' layers apart. A set with a failed workload has no figures."""
+    sets: dict[tuple[str, str], list[runner.Json]] = {}
+    for row in rows:
+        sets.setdefault(("other" if row["workload"]["layer"] else "main", row["workload"]["dtype"]), []).append(row)
+    summary = []
+    for (name, dtype), members in sets.items():
+        failed = sum("error" in row for row in members)
+        summary.append({"set": name, "dtype": dtype, "shapes": len(members), "failed": failed})
+        if not failed:
+            slowest, host = min(members, key=lambda row: row["speedup"]), [row["ours"]["host_us"] for row in members]
+            summary[-1] |= {
+                "geomean": statistics.geometric_mean(row["speedup"] for row in members),
+                "minimum": slowest["speedup"],
+                "minimum_at": slowest["name"],
+                "host_us_median": statistics.median(host),
+                "host_us_most": max(host),
+            }
+    return summary
 
 
 def main() -> int:
     given = runner.parser(__doc__, "gemm").parse_args()
-    workloads = runner.choose(GEMMS, GEMMS, given.only)
+    workloads = runner.choose(GEMMS + OTHER_GEMMS, GEMMS + OTHER_GEMMS, given.only)
     report, worker = runner.Report(given), runner.Worker(given.timeout)
     columns = ("ours ms", "TFLOP/s", "host µs", "peer ms", "TFLOP/s", "host µs", "speed-up")
-    print(f"{'dtype-op-MxKxN':<26}" + "".join(f"{column:>9}" for column in columns), flush=True)
+    print(f"{'dtype-op-MxKxN':<26}" + "".join(f"{column:>9}" for column in columns) + "  route", flush=True)
     try:
         for workload in workloads:
             report.add(workload, worker.run(measure, given.bundle, workload), describe)
     finally:
         worker.close()
+    summary = report.data["summary"] = summarize(report.data["rows"])
+    report.save()
+    keys = list(dict.fromkeys(key for entry in summary for key in entry))
+    print(
+        "\n" + table([key.replace("_", " ") for key in keys], ([entry.get(key) for key in keys] for entry in summary))
+    )
     return int(report.failures > 0)
 
 

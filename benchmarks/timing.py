@@ -48,10 +48,10 @@ def gpu_ms(replays: Mapping[str, Replay]) -> dict[str, float]:
     return {name: statistics.median(start.elapsed_time(end) for start, end in pairs) for name, pairs in events.items()}
 
 
-def host_us(call: Callable[[], Any]) -> float:
+def host_us(call: Callable[[], Any], rounds: int = 3) -> float:
     """The median time for an eager call to return, with no wait for the GPU."""
     seconds = []
-    for _ in range(3):
+    for _ in range(rounds):
         torch.cuda.synchronize()
         for _ in range(HOST_CALLS):
             start = time.perf_counter()

@@ -128,23 +128,44 @@ ACCURACY = tuple(
 
 @dataclass(frozen=True)
 class Gemm:
-    """`dtype` may also be "tf32": float32 operands on matrix units."""
+    """`dtype` may also be "tf32": float32 operands on matrix units. `layer` is empty for the main workloads."""
 
     op: str
     m: int
     k: int
     n: int
     dtype: str
+    layer: str = ""
 
     @property
     def name(self) -> str:
         return f"{self.dtype}-{self.op}-{self.m}x{self.k}x{self.n}"
 
 
+PRECISIONS = ("bf16", "fp16", "tf32", "fp32")
+
 _PROJECTIONS = ((2560, 10576), (5120, 2560))
 GEMMS = tuple(
     Gemm(op, m, k, n, dtype)
-    for dtype in ("bf16", "tf32", "fp32")
+    for dtype in PRECISIONS
     for m, k, n in (*((m, k, n) for k, n in _PROJECTIONS for m in (1, 16, 256, 8192)), (4096, 4096, 4096))
     for op in (("nt", "nn", "tn") if m >= 4096 else ("nt",))
+)
+
+# (K, N). The last five have a K or an N that is no multiple of 128, and GPT-2's rows are not even aligned.
+_LAYERS = {
+    "Llama 3 8B qkv": (4096, 6144),
+    "Llama 3 8B down": (14336, 4096),
+    "Qwen2.5 7B up": (3584, 18944),
+    "Mamba-2 130M in": (768, 3352),
+    "Mamba-2 1.3B in": (2048, 8512),
+    "Falcon 7B qkv": (4544, 4672),
+    "SigLIP 400M down": (4304, 1152),
+    "GPT-2 logits": (768, 50257),
+}
+OTHER_GEMMS = tuple(
+    Gemm("nt", m, k, n, dtype, layer)
+    for dtype in PRECISIONS
+    for layer, (k, n) in _LAYERS.items()
+    for m in ((1, 64, 512, 2048) if dtype == "bf16" else (16, 2048))
 )

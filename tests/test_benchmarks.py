@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import gemm
 from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
 from benchmarks.runner import Worker, choose
-from benchmarks.workloads import MODELS, SHAPES, Scan
+from benchmarks.workloads import GEMMS, MODELS, OTHER_GEMMS, SHAPES, Scan
 from ssd_qualify.errors import Refusal
 
 CPU = torch.device("cpu")
@@ -70,3 +71,19 @@ def test_the_examples_plain_scan_is_the_scan():
     del inputs["initial_states"]
     found = step(plain, inputs, 256, upstream_for(inputs))
     assert all(relative_error(result, wanted[name]) < 1e-4 for name, result in found.items())
+
+
+def test_a_gemm_summary_keeps_other_layers_apart_and_hides_no_failure():
+    def row(speedup, layer="", dtype="bf16"):
+        return {
+            "name": speedup,
+            "workload": {"layer": layer, "dtype": dtype},
+            "speedup": speedup,
+            "ours": {"host_us": 9},
+        }
+
+    failed = {"workload": {"layer": "", "dtype": "fp32"}, "error": "the process died"}
+    main, other, broken = gemm.summarize([row(2.0), row(0.5), row(0.1, "logits"), row(3.0, dtype="fp32"), failed])
+    assert (main["geomean"], main["minimum"], other["set"], other["shapes"]) == (pytest.approx(1), 0.5, "other", 1)
+    assert broken == {"set": "main", "dtype": "fp32", "shapes": 2, "failed": 1}
+    assert len({workload.name for workload in GEMMS + OTHER_GEMMS}) == len(GEMMS + OTHER_GEMMS)
