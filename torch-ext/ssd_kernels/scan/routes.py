@@ -102,6 +102,7 @@ def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
             *_sweep_args(dtype),
         ),
         tile={"tokens": BLOCK, "channels": 64, "states": dstate},
+        max_local_bytes=64 if dstate == 256 else 0,  # the state alone takes half of the registers
     )
 
 
@@ -137,13 +138,16 @@ class _Family(NamedTuple):
     targets: tuple[str, ...]
     half: str
     single: str
+    max_registers: int = 256
+    max_local_bytes: int = 0
 
     def precision(self, dtype: str) -> str:
         return self.single if dtype == "fp32" else self.half
 
 
-_NVIDIA = _Family("nvidia", NVIDIA, "native", "tf32x3")
-_CDNA = _Family("cdna", CDNA, "native", "fma")
+# On NVIDIA, tiles that spill a little measured faster than the smaller ones that do not.
+_NVIDIA = _Family("nvidia", NVIDIA, "native", "tf32x3", max_local_bytes=1024)
+_CDNA = _Family("cdna", CDNA, "native", "fma", max_registers=512)  # its accumulation registers count too
 _RDNA = _Family("rdna", RDNA, "fma", "fma")
 
 
@@ -156,6 +160,8 @@ def _triton(step: str, family: _Family, dtype: str, source: TritonSource, *, suf
         targets=targets,
         twin_on=() if HOPPER[0] in targets else HOPPER,
         matrix_units=family is not _RDNA,
+        max_registers=family.max_registers,
+        max_local_bytes=family.max_local_bytes,
         **route,
     )
 
@@ -188,7 +194,7 @@ def _portable_sweeps() -> Iterator[Route]:
         yield _sweep(_NVIDIA, dtype, 128, channels=64, states=128, terms=64, warps=4, stages=2)
         yield _sweep(_NVIDIA, dtype, 256, channels=32, states=128, terms=64, warps=4, stages=1)
         yield _sweep(_CDNA, dtype, 256, channels=32, states=64, terms=64, warps=4, stages=1)
-    yield _sweep(_NVIDIA, "fp32", 128, channels=64, states=64, terms=64, warps=4, stages=1)
+    yield _sweep(_NVIDIA, "fp32", 128, channels=64, states=32, terms=32, warps=4, stages=1)
     yield _sweep(_NVIDIA, "fp32", 256, channels=32, states=32, terms=32, warps=4, stages=1)
     yield _sweep(_CDNA, "fp32", 256, channels=32, states=32, terms=16, warps=4, stages=1)
     for dtype in DTYPES:
@@ -231,7 +237,7 @@ def _chunk_products() -> Iterator[Route]:
         yield _pairs(_NVIDIA, dtype, terms=64, warps=4, stages=3)
         yield _projections(_NVIDIA, dtype, states=64, terms=64, warps=4, stages=3)
     yield _pairs(_NVIDIA, "fp32", terms=32, warps=4, stages=1)
-    yield _projections(_NVIDIA, "fp32", states=64, terms=64, warps=4, stages=2)
+    yield _projections(_NVIDIA, "fp32", states=64, terms=32, warps=4, stages=1)
     for dtype in DTYPES:
         yield _pairs(_CDNA, dtype, terms=32, warps=4, stages=1)
         yield _projections(_CDNA, dtype, states=64, terms=32, warps=4, stages=1)
