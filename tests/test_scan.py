@@ -1,0 +1,120 @@
+"""The scan's public function: what it returns and what it refuses. The harness covers shapes and bits."""
+
+import random
+
+import pytest
+import torch
+
+from scan_cases import assert_near, inputs, recurrence
+
+pytestmark = pytest.mark.on_device
+
+
+@pytest.mark.parametrize("final", (False, True))
+@pytest.mark.parametrize("varlen", (False, True))
+def test_results_come_in_the_documented_order_and_dtypes(k, device, final, varlen):
+    given = inputs(device, batch=1, dtype=torch.float16)
+    results = k.mamba_chunk_scan_combined(
+        **given,
+        chunk_size=4,
+        dt_softplus=True,
+        cu_seqlens=torch.tensor([0, 3, 8], device=device),
+        return_final_states=final,
+        return_varlen_states=varlen,
+    )
+    out, states = recurrence(given, (0, 3, 8))
+    expected = [(out, torch.float16)]
+    expected += [(states[-1], torch.float32)] * final + [(torch.cat(states), torch.float16)] * varlen
+    assert isinstance(results, tuple) == (final or varlen), type(results)
+    for result, (value, dtype) in zip(results if final or varlen else [results], expected, strict=True):
+        assert result.dtype == dtype and result.is_contiguous(), result
+        assert_near(result, value, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", (torch.float32, torch.bfloat16), ids=str)
+def test_negative_steps_pass_when_the_limit_allows_them(k, device, dtype):
+    given = inputs(device, length=70, dtype=dtype)
+    given["dt"] *= 0.05
+    given["dt_bias"].zero_()
+    x = given["x"].requires_grad_()
+    out = k.mamba_chunk_scan_combined(**given, chunk_size=64, dt_limit=(-0.05, 0.08))
+    expected, _ = recurrence(given, softplus=False, limit=(-0.05, 0.08))
+    bound = 2e-5 if dtype == torch.float32 else 5e-3
+    assert_near(out, expected, bound)
+    upstream = given["z"]
+    assert_near(*(torch.autograd.grad(y, x, upstream.to(y))[0] for y in (out, expected)), bound)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_packed_rows_follow_the_recurrence_with_their_gradients(k, device, seed):
+    draw = random.Random(seed)
+    length, groups = draw.randint(1, 300), draw.randint(1, 2)
+    given = inputs(device, 1, length, 2, draw.randint(1, 20), groups, draw.randint(1, 20), seed=seed)
+    cuts = (0, *sorted(draw.choices(range(length + 1), k=2)), length)
+    leaves = [tensor.requires_grad_() for tensor in given.values()]
+    marks = torch.tensor(cuts, device=device, dtype=draw.choice((torch.int32, torch.int64)))
+    results = k.mamba_chunk_scan_combined(
+        **given, chunk_size=256, dt_softplus=True, cu_seqlens=marks, return_varlen_states=True
+    )
+    out, states = recurrence(given, cuts)
+    expected = out, torch.cat(states)
+    for result, value in zip(results, expected):
+        assert_near(result, value)
+    losses = (sum(tensor.sin().sum() for tensor in side) for side in (results, expected))
+    for gradient, value in zip(*(torch.autograd.grad(loss, leaves) for loss in losses)):
+        assert_near(gradient, value, 1e-4)
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+REFUSALS = {
+    "x has shape": {"x": ones(2, 8, 8)},
+    "x is torch.float64": {"x": ones(2, 8, 2, 4, dtype=torch.float64)},
+    "x has headdim 0": {"x": ones(2, 8, 2, 0)},
+    "dt has shape": {"dt": ones(2, 7, 2)},
+    "A has shape": {"A": ones(2, 1)},
+    "A is torch.int64": {"A": ones(2, dtype=torch.int64)},
+    "A is on meta": {"A": torch.ones(2, device="meta")},
+    "B has 3 groups": {"B": ones(2, 8, 3, 4), "C": ones(2, 8, 3, 4)},
+    "B has dstate 257": {"B": ones(2, 8, 1, 257), "C": ones(2, 8, 1, 257)},
+    "B is torch.float16": {"B": ones(2, 8, 1, 4, dtype=torch.float16)},
+    "C has shape": {"C": ones(2, 8, 1, 5)},
+    "D has shape": {"D": ones(4)},
+    "z has shape": {"z": ones(2, 8, 2, 5)},
+    "dt_bias has shape": {"dt_bias": ones(3)},
+    "initial_states has shape": {"initial_states": ones(3, 2, 4, 4)},
+    "seq_idx has shape": {"seq_idx": ones(8, dtype=torch.int32)},
+    "seq_idx is torch.float32": {"seq_idx": ones(2, 8)},
+    "cu_seqlens needs batch 1": {"cu_seqlens": torch.tensor([0, 8])},
+    "cu_seqlens has 1 entries": {"cu_seqlens": torch.tensor([0])},
+    "return_varlen_states needs cu_seqlens": {"return_varlen_states": True},
+    "chunk_size is 0": {"chunk_size": 0},
+    "chunk_size is None": {"chunk_size": None},
+    "dt_limit is": {"dt_limit": (1.0, 0.0)},
+    "state_dtype is": {"state_dtype": torch.int8},
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_bad_argument_is_named_before_any_launch(k, device, message):
+    bad = {name: v.to(device) if getattr(v, "is_cpu", False) else v for name, v in REFUSALS[message].items()}
+    with k.record_launches() as launches, pytest.raises(ValueError, match=f"^{message}"):
+        k.mamba_chunk_scan_combined(**{**inputs(device), "chunk_size": 4, **bad})
+    assert not launches, launches
+
+
+def test_what_is_no_tensor_is_named(k, device):
+    with pytest.raises(TypeError, match=r"^D is a float"):
+        k.mamba_chunk_scan_combined(**{**inputs(device), "D": 1.0}, chunk_size=4)
+
+
+@pytest.mark.parametrize("empty", ("batch", "length"))
+def test_no_tokens_give_no_output_and_zero_gradients(k, device, empty):
+    given = inputs(device, **{empty: 0}, dtype=torch.bfloat16)
+    leaves = [tensor.requires_grad_() for tensor in given.values()]
+    out, final = k.mamba_chunk_scan_combined(**given, chunk_size=4, return_final_states=True)
+    assert out.shape == given["x"].shape and torch.equal(final, given["initial_states"]), final
+    *others, d_initial = torch.autograd.grad(out.sum() + final.sum(), leaves)
+    assert not any(gradient.any() for gradient in others) and (d_initial == 1).all(), others
