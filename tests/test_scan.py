@@ -58,10 +58,10 @@ def test_random_packed_rows_follow_the_recurrence_with_their_gradients(k, device
     )
     out, states = recurrence(given, cuts)
     expected = out, torch.cat(states)
-    for result, value in zip(results, expected):
+    for result, value in zip(results, expected, strict=True):
         assert_near(result, value)
     losses = (sum(tensor.sin().sum() for tensor in side) for side in (results, expected))
-    for gradient, value in zip(*(torch.autograd.grad(loss, leaves) for loss in losses)):
+    for gradient, value in zip(*(torch.autograd.grad(loss, leaves) for loss in losses), strict=True):
         assert_near(gradient, value, 1e-4)
 
 

@@ -79,7 +79,9 @@ def test_autocast_brings_mixed_inputs_to_the_dtype_of_x(k, device):
 @pytest.mark.parametrize("reentrant", (False, True))
 def test_activation_checkpointing(k, device, reentrant):
     given, scan = leaves(device), scanner(k)
-    results = checkpoint(lambda *values: scan(dict(zip(given, values))), *given.values(), use_reentrant=reentrant)
+    results = checkpoint(
+        lambda *values: scan(dict(zip(given, values, strict=True))), *given.values(), use_reentrant=reentrant
+    )
     torch.autograd.backward(results, [result.detach().cos() for result in results])
     for leaf, expected in zip(given.values(), with_gradients(scan, given)[2:], strict=True):
         assert_same_bits(leaf.grad, expected)
@@ -120,5 +122,7 @@ def test_a_new_thread_and_stream_give_the_same_bits(k, device):
 def test_a_graphed_training_step_follows_new_inputs(k, device):
     sizes, scan = {"length": 300, "dtype": torch.bfloat16}, scanner(k)
     sample = leaves(device, **sizes)
-    graphed = torch.cuda.make_graphed_callables(lambda *values: scan(dict(zip(sample, values))), tuple(sample.values()))
+    graphed = torch.cuda.make_graphed_callables(
+        lambda *values: scan(dict(zip(sample, values, strict=True))), tuple(sample.values())
+    )
     assert_same_step(lambda given: graphed(*given.values()), scan, leaves(device, **sizes, seed=1))
