@@ -129,8 +129,29 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(harness):
 def test_routes_lists_the_table(harness):
     names = {name for variant in harness.variants.values() for name in variant.routes}
     assert names <= set(harness("routes", harness.entry).out.split())
-    listed = json.loads(harness("routes", harness.entry, "--target", "sm_90a", "--report", "json").out)
-    assert [route["name"] for route in listed] == harness.routes
+    for target in ("sm_90a", "SM_90", "cuda:90"):
+        listed = json.loads(harness("routes", harness.entry, "--target", target, "--report", "json").out)
+        assert [route["name"] for route in listed] == harness.routes
+    harness.assert_refused(harness("routes", harness.entry, "--target", "sm_9"), "has no target")
+
+
+@pytest.mark.parametrize("command", ["routes", "audit", "run", "export"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda manifest: manifest.update(routes=[]),
+        lambda manifest: manifest["targets"].update(sm_90a=None),
+        lambda manifest: manifest["routes"].update(new={}),
+        lambda manifest: next(iter(manifest["routes"].values()))["objects"]["sm_90a"].pop("sha256"),
+    ],
+)
+def test_a_damaged_manifest_is_refused(harness, command, damage):
+    edit_json(harness.entry / "torch-cuda/manifest.json", damage)
+    harness.assert_refused(harness(command, harness.entry), "manifest.json is damaged")
+
+
+def test_a_path_that_starts_with_a_tilde_need_not_name_a_user(harness):
+    harness.assert_refused(harness("verify", "~draft.json"), "~draft.json cannot be read")
 
 
 @pytest.mark.parametrize(

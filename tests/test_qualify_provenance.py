@@ -144,6 +144,10 @@ def test_an_export_with_another_hash_than_expected_is_refused(harness, export):
     assert_not_imported(harness, export("bundle.nar"), "not the expected", "--nar-hash", "0" * 64)
 
 
+def test_an_empty_hash_does_not_turn_the_check_off(harness, export):
+    assert_not_imported(harness, export("bundle.nar"), "is not a SHA-256", "--nar-hash", "")
+
+
 @pytest.mark.parametrize("name", ["..", ".", "", "../outside", "/absolute", "a\0b"])
 def test_a_name_that_leaves_its_folder_is_refused(harness, export, name):
     archive = export("bundle.nar")

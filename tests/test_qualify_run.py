@@ -160,6 +160,8 @@ def test_a_narrowed_run_is_partial(harness, words):
         (("--ops", "scan"), "select no case"),
         (("--precision", "fp8"), "choose from"),
         (("--k-cases", "1,-2"), "not a whole number"),
+        (("--k-cases", "999999999"), "too large"),
+        (("--tail-cases", "7,16385"), "too large"),
         (("--repeat", "0"), "not a whole number"),
         (("--routes", "nothing*"), "matches no"),
         (("--case", "nothing"), "has no case"),
@@ -177,7 +179,9 @@ def test_a_gpu_whose_routes_would_be_jit_is_refused(harness):
     harness.assert_refused(harness.run(), "(jit), which is never qualified")
 
 
-@pytest.mark.parametrize("words", [("--exact-cc", "9.0"), ("--target", "sm_90a"), ("--suite", "sanitizer")])
+@pytest.mark.parametrize(
+    "words", [("--exact-cc", "9.0"), ("--target", "sm_90a"), ("--target", ""), ("--suite", "sanitizer")]
+)
 def test_a_demand_for_a_gpu_is_not_met_by_the_interpreter(harness, words):
     harness.gpu = None
     harness.assert_refused(harness.run(*words), "GPU")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +13,13 @@ from typing import Any
 from .audit import command as audit_command
 from .selection import FULL_REPEAT, SUITES
 
+_MAX_SIZE = 16384  # the float64 reference of a square this large takes 2 GiB
+
 
 def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))  # unlike Path's, it leaves a name such as ~draft.json as it is
 
 
 def _new_file(text: str) -> Path:
@@ -32,6 +35,13 @@ def _whole(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _size(text: str) -> int:
+    size = _whole(0)(text)
+    if size > _MAX_SIZE:
+        raise argparse.ArgumentTypeError(f"{size} is too large for a boundary case; the most is {_MAX_SIZE}")
+    return size
 
 
 def _seconds(text: str) -> float:
@@ -70,8 +80,8 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     for option, parse, text in (
         ("--ops", str.lower, "operations, such as gemm,scan"),
         ("--precision", str.lower, "precisions, such as bf16,tf32"),
-        ("--k-cases", _whole(0), "GEMM's reduction lengths"),
-        ("--tail-cases", _whole(0), "GEMM's row and column counts, and the scan's lengths"),
+        ("--k-cases", _size, "GEMM's reduction lengths, and the scan's lengths"),
+        ("--tail-cases", _size, "GEMM's row and column counts, and the scan's lengths"),
         ("--routes", str, "route names or globs, such as 'gemm_*_nt'"),
     ):
         narrow.add_argument(option, type=_list_of(parse), action="extend", metavar="LIST", help=text)

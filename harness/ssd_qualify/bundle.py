@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,12 @@ MANIFEST_FORMAT = 1
 INTERPRETER = "interpreter"
 
 Json = dict[str, Any]
+
+# The fields that the harness reads of a manifest's entries.
+_TARGET = {"arch": str, "triton_target": str, "shared_limit": int}
+_ROUTE = {"name": str, "language": str, "admits": dict, "tile": dict, "objects": dict}
+_ROUTE_LISTS = dict.fromkeys(("slots", "targets", "twin_on"), list)
+_OBJECT = {"file": str, "sha256": str, "entry": str, "threads": int, "shared": int, "twin": bool, "layout": list}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class Variant:
     @property
     def routes(self) -> dict[str, Json]:
         return dict(self.manifest["routes"])
+
+    def spellings(self, target: str) -> tuple[str, ...]:
+        """What `--target` may call it: sm_90a is also sm_90 and cuda:90."""
+        short = target.removesuffix("a") if self.backend == "cuda" else target
+        return target, short, self.targets[target]["triton_target"]
 
     def routes_on(self, target: str) -> list[Json]:
         """The routes that can run on `target`, in table order. The interpreter runs every Triton route."""
@@ -62,10 +74,23 @@ def read_variants(path: Path) -> dict[str, Variant]:
             raise Refusal(f"{file} is not a manifest of format {MANIFEST_FORMAT}, which this harness reads")
         if manifest.get("backend") != backend or not {"targets", "routes"} <= manifest.keys():
             raise Refusal(f"{file} does not list targets and routes for the backend {backend}")
+        _require_fields(file, manifest["targets"], _TARGET)
+        _require_fields(file, manifest["routes"], _ROUTE | _ROUTE_LISTS)
+        for route in manifest["routes"].values():
+            _require_fields(file, route["objects"], _OBJECT)
         variants[backend] = Variant(file.parent, backend, manifest)
     if not variants:
         raise Refusal(f"{path} is not a built bundle: it has no torch-cuda/manifest.json or torch-rocm/manifest.json")
     return variants
+
+
+def _require_fields(file: Path, entries: object, fields: Mapping[str, type]) -> None:
+    if not isinstance(entries, dict):
+        raise Refusal(f"{file} is damaged: its targets and routes are not listed by name")
+    for name, entry in entries.items():
+        for key, kind in fields.items():
+            if not isinstance(entry, dict) or not isinstance(entry.get(key), kind):
+                raise Refusal(f"{file} is damaged: an entry for {name} has no valid {key!r}")
 
 
 def all_routes(variants: dict[str, Variant]) -> dict[str, Json]:

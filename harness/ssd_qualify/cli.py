@@ -69,11 +69,12 @@ def _run(arguments: argparse.Namespace) -> int:
 def _routes(arguments: argparse.Namespace) -> int:
     variants = read_variants(arguments.bundle)
     routes = all_routes(variants)
-    if arguments.target:
-        targets = [name for variant in variants.values() for name in variant.targets]
-        if arguments.target not in targets:
-            raise Refusal(f"the bundle has no target {arguments.target}, only {', '.join(targets)}")
-        routes = {name: route for name, route in routes.items() if arguments.target in route["objects"]}
+    if arguments.target is not None:
+        targets = {name: variant.spellings(name) for variant in variants.values() for name in variant.targets}
+        target = next((name for name, spellings in targets.items() if arguments.target in spellings), None)
+        if target is None:
+            raise Refusal(f"the bundle has no target {arguments.target!r}, only {', '.join(targets)}")
+        routes = {name: route for name, route in routes.items() if target in route["objects"]}
     _show(json.dumps(list(routes.values()), indent=1) if arguments.report == "json" else summary.list_routes(routes))
     return PASSED
 

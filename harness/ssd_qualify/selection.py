@@ -106,12 +106,11 @@ def _require_device(request: Request, gpu: host.Gpu | None, target: str, variant
     if request.suite == "sanitizer" and (gpu is None or gpu.backend != "cuda"):
         raise Refusal("--suite sanitizer needs an NVIDIA GPU")
     if gpu is None:
-        if request.exact_cc or request.target:
-            raise Refusal(f"{request.exact_cc or request.target} was asked for, but this run has no GPU")
+        if request.exact_cc or request.target is not None:
+            raise Refusal(f"{request.exact_cc or request.target!r} was asked for, but this run has no GPU")
         host.require_interpreter()
         return
-    spellings = (target, target.removesuffix("a") if gpu.backend == "cuda" else target)
-    if request.target not in (None, *spellings, variants[gpu.backend].targets[target]["triton_target"]):
+    if request.target not in (None, *variants[gpu.backend].spellings(target)):
         raise Refusal(f"--target is {request.target}, but {gpu.name} runs {target}")
     if request.exact_cc not in (None, gpu.architecture):
         raise Refusal(f"--exact-cc is {request.exact_cc}, but {gpu.name} is {gpu.architecture}")

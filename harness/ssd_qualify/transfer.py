@@ -48,7 +48,7 @@ def import_bundle(archive: Path, link: Path, expected_hash: str | None = None) -
         raise Refusal(f"{link} exists and is not a symbolic link; choose another with --link")
     if not link.absolute().parent.is_dir() or link.absolute().parent.resolve().is_relative_to(provenance.STORE):
         raise Refusal(f"the link {link} needs an existing folder outside {provenance.STORE}")
-    expected = parse_hash(expected_hash) if expected_hash else None
+    expected = None if expected_hash is None else parse_hash(expected_hash)  # an unset "$HASH" must not pass
     # It is checked outside the store, so that a bad archive leaves not even an empty /nix behind.
     with tempfile.TemporaryDirectory(prefix="ssd-qualify-") as scratch:
         unpacked = Path(scratch) / "archive"
