@@ -2,8 +2,10 @@ PYTHON ?= python3
 PACKAGE ?= default
 BIN := .venv/bin
 NIX := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/with-nix
-# Outside git, Nix would copy the whole folder into the store, .venv and all. It gets a copy of the sources instead.
-FLAKE := $(if $(wildcard .git),.,path:./build/flake)
+# Outside git, Nix would copy the whole folder into the store, .venv and all. Inside, it needs a checkout that git trusts,
+# at a path that is also a valid URL. In each of the other cases it gets a copy of the sources.
+IN_GIT := $(shell test -e .git && git rev-parse 2>/dev/null && pwd -P | LC_ALL=C grep -x '[A-Za-z0-9/._-]*')
+FLAKE := $(if $(IN_GIT),.,path:./build/flake)
 
 .PHONY: qualify test lint check reproduce build prefetch setup
 

@@ -46,6 +46,11 @@ def torch_requirement(backends: list[str]) -> str:
     return "torch>=2.8" if backends else TORCH_WITHOUT_GPU
 
 
+def triton_requirement(python: tuple[int, int]) -> str:
+    """Triton 3.9 has no wheel for Python 3.10."""
+    return "triton==3.9.0" if python >= (3, 11) else "triton==3.8.0"
+
+
 def succeeds(*command: Path | str) -> bool:
     return PYTHON.exists() and subprocess.run(command, capture_output=True, check=False).returncode == 0
 
@@ -80,7 +85,7 @@ def main() -> None:
     provide_torch()
     # A GPU torch brings its own Triton. A CPU torch does not, and the interpreter and the audit need one.
     if not succeeds(PYTHON, "-c", "import triton"):
-        pip_install("triton==3.9.0")
+        pip_install(triton_requirement(sys.version_info[:2]))
     pip_install("--editable", ".[test,lint]")
 
 

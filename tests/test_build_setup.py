@@ -2,6 +2,8 @@
 
 import hashlib
 import runpy
+import shutil
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +33,30 @@ def test_an_installed_torch_is_reused_if_it_can_use_the_gpu(tmp_path, node, vers
 def test_an_amd_machine_is_not_given_a_cuda_torch():
     with pytest.raises(SystemExit, match="ROCm build of torch"):
         setup.torch_requirement(["rocm"])
+
+
+@pytest.mark.parametrize(("python", "triton"), [((3, 10), "3.8.0"), ((3, 11), "3.9.0"), ((3, 14), "3.9.0")])
+def test_the_triton_that_is_installed_has_a_wheel_for_this_python(python, triton):
+    assert setup.triton_requirement(python) == f"triton=={triton}"
+
+
+@pytest.mark.skipif(not (shutil.which("make") and shutil.which("git")), reason="needs make and git")
+@pytest.mark.parametrize(
+    ("name", "in_git", "flake"),
+    [
+        ("ssd-kernels", True, "."),
+        ("ssd-kernels", False, "path:./build/flake"),
+        ("my kernels", True, "path:./build/flake"),
+        ("noyaux-é", True, "path:./build/flake"),
+    ],
+)
+def test_make_builds_from_a_copy_where_nix_cannot_read_the_checkout(tmp_path, name, in_git, flake):
+    checkout = tmp_path / name
+    checkout.mkdir()
+    if in_git:
+        subprocess.run(["git", "init", "--quiet", checkout], check=True)
+    command = ["make", "--dry-run", "--old-file=setup", "-f", ROOT / "Makefile", "build", "PACKAGE=default"]
+    assert f"nix build '{flake}#default'".encode() in subprocess.check_output(command, cwd=checkout)
 
 
 def test_a_download_with_another_hash_is_refused(tmp_path):
