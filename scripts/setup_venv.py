@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 TORCH_WITHOUT_GPU = "torch==2.13.0"
+TRITON_IS_BEFORE_3_7 = "import triton; assert tuple(map(int, triton.__version__.split('.')[:2])) < (3, 7)"
 DESCRIBE_TORCH = """
 import json, pathlib, torch
 backend = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
@@ -86,6 +87,9 @@ def main() -> None:
     # A GPU torch brings its own Triton. A CPU torch does not, and the interpreter and the audit need one.
     if not succeeds(PYTHON, "-c", "import triton"):
         pip_install(triton_requirement(sys.version_info[:2]))
+    # The interpreter of an older Triton, which an older torch brings, fails under numpy 2.4.
+    if succeeds(PYTHON, "-c", TRITON_IS_BEFORE_3_7):
+        pip_install("numpy<2.4")
     pip_install("--editable", ".[test,lint]")
 
 

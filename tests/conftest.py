@@ -4,7 +4,6 @@ A test marked `on_device` takes `k` (the loaded bundle) and `device`. It runs he
 and otherwise in a subprocess under Triton's interpreter, where its other arguments arrive by pickle.
 """
 
-import importlib.util
 import multiprocessing
 import os
 import signal
@@ -20,7 +19,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "harness"))
 
-from ssd_qualify import bundle  # noqa: E402
+from ssd_qualify import bundle, host  # noqa: E402
 from ssd_qualify.errors import Refusal  # noqa: E402
 
 BUNDLE = Path(os.environ.get("SSD_KERNELS_BUNDLE") or ROOT / "result")
@@ -41,8 +40,11 @@ def pytest_unconfigure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if (item.get_closest_marker("interpreter") or _is_interpreted(item)) and not importlib.util.find_spec("numpy"):
-        pytest.skip("Triton's interpreter needs numpy: pip install numpy")
+    if item.get_closest_marker("interpreter") or _is_interpreted(item):
+        try:
+            host.require_interpreter()
+        except Refusal as refusal:
+            pytest.skip(str(refusal))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """`ssd-qualify run` with real worker processes and a stand-in GPU."""
 
+import contextlib
 import json
 import shlex
 import sys
@@ -193,6 +194,17 @@ def test_without_numpy_the_interpreter_is_refused_plainly(harness, monkeypatch):
     harness.assert_refused(harness.run(), "pip install numpy")
 
 
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("triton", "numpy", "refused"),
+    [("3.6.0+git1", "2.4.0", True), ("3.6.0", "2.3.5", False), ("3.10.0", "2.4.0", False)],
+)
+def test_an_interpreter_that_numpy_breaks_is_not_blamed_on_the_kernels(monkeypatch, triton, numpy, refused):
+    monkeypatch.setattr("importlib.metadata.version", {"triton": triton, "numpy": numpy}.get)
+    with pytest.raises(Refusal, match=r"numpy<2\.4") if refused else contextlib.nullcontext():
+        host.require_interpreter()
+
+
 def test_a_route_missing_from_the_manifest_is_refused(harness):
     harness.assert_refused(harness.run(script={"table": "extra"}), "disagree about unbuilt")
 
@@ -231,7 +243,7 @@ def test_the_sanitizer_suite_records_both_tools(sanitized):
 
 @pytest.mark.parametrize(("tool", "expected"), [("memcheck", ["errors", "clean"]), ("racecheck", ["clean", "errors"])])
 def test_a_sanitizer_finding_fails_its_case(harness, sanitized, tool, expected):
-    guilty = case_ids(harness, "sanitizer")[0][1]
+    guilty = next(name for name in case_ids(harness, "sanitizer")[0] if ".races" in name)
     ending, verdicts = sanitized({guilty: tool})
     assert (ending.status, verdicts) == (1, expected)
     assert [case["id"] for case in ending.cases("fail")] == [guilty]

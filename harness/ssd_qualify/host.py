@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -20,6 +21,7 @@ _DRIVER_FILES = {"cuda": ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1"), "
 _DRIVER_VERSIONS = {"cuda": "proc/driver/nvidia/version", "rocm": "sys/module/amdgpu/version"}
 _VENDORS = {"cuda": "NVIDIA", "rocm": "AMD"}
 _HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_TRITON_NAMES = ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
 _MAX_JOBS = 12  # processes take turns on a GPU, so more of them only queue
 _BYTES_PER_JOB = 4 << 30
 
@@ -76,6 +78,18 @@ def require_interpreter() -> None:
     for package in ("triton", "numpy"):
         if importlib.util.find_spec(package) is None:
             raise Refusal(f"with no GPU the kernels run in Triton's interpreter, which needs `pip install {package}`")
+    triton, numpy = _release(*_TRITON_NAMES), _release("numpy")
+    # Before 3.7, the interpreter takes a loop's bounds from arrays of one element, which numpy 2.4 no longer allows.
+    if triton and triton < (3, 7) and numpy >= (2, 4):
+        raise Refusal("before Triton 3.7, its interpreter needs an older numpy: `pip install 'numpy<2.4'`")
+
+
+def _release(*names: str) -> tuple[int, ...]:
+    """Of the first that is installed. It is not imported, since Triton reads TRITON_INTERPRET when it is."""
+    for name in names:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(name))[:2]))
+    return ()
 
 
 def target_of(gpu: Gpu, variants: dict[str, Variant]) -> str:
