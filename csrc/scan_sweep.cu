@@ -4,10 +4,10 @@
 //   state = decay · state + (valuesᵀ ∘ write) · keys
 //
 // Transposed, the state (64 channels × DSTATE) is both an accumulator and a left operand, so it never leaves
-// its registers. A thread block takes one sequence, head and 64 channels at a time, with three warp groups:
+// its registers. A thread block takes one sequence, head and 64 channels at a time. Its warp groups are:
 //
 //   feed    one warp a stage: copies a block's panels in, works out its decays, and copies its output out
-//   mix     builds `mixed`, which does not depend on the state, ahead of the chain
+//   mix     builds `mixed`, which does not depend on the state, ahead of the chain (not in MODE 1)
 //   chain   owns the state and does all that is serial
 //
 // MODE 0 is the forward sweep, 1 the forward sweep that only leaves checkpoints, and 2 the reverse sweep.
@@ -97,8 +97,14 @@ DEVICE int segment_start(int blocks, int k, int segments) {
 template <class Body>
 DEVICE void for_each_item(const Problem& p, Body body) {
   const u32 parts = (p.headdim + 63) / 64, per_span = parts * p.heads;
-  const i64 items = i64(span_count(p.spans, p.batch)) * per_span;
-  u32 span = 0, within = 0;  // of the round's first item
+  // The spans round those of `cu_seqlens` usually hold nothing, and must not take the place of segments.
+  const auto is_idle = [&](int index) {
+    const Span outer = read_span(p.spans, index, p.length);
+    return outer.start == outer.end && outer.initial_slot < 0 && outer.final_slot < 0;
+  };
+  const int spans = span_count(p.spans, p.batch);
+  u32 span = is_idle(0), within = 0;  // of the round's first item
+  const i64 items = i64(spans - int(span) - is_idle(spans - 1)) * per_span;
   for (i64 left = items; left > 0; left -= p.programs, within += p.programs) {
     span += within / per_span;
     within %= per_span;

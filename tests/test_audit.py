@@ -144,3 +144,18 @@ def test_damaged_code_objects_raise_only_value_errors(variants):
 def test_messagepack_of_each_width():
     data = b"\x83\xa1a\x94\x05\xff\xcd\x01\x00\xd0\x80\xd9\x01b\xdc\x00\x03\xc0\xc3\xcb" + struct.pack(">d", 1.5)
     assert msgpack.unpack(data + b"\xa0\xc4\x01x") == {"a": [5, -1, 256, -128], "b": [None, True, 1.5], "": b"x"}
+
+
+@pytest.mark.parametrize(
+    ("between", "overwrites"),
+    [
+        ("LDS.64 R86, [R1]", 0),
+        ("LDS.64 R90, [R1]", 1),
+        ("STS [R1], R88", 0),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x1 ;\n  /*0030*/ MOV R88, RZ", 1),
+        ("WARPGROUP.DEPBAR.LE gsb0, 0x0 ;\n  /*0030*/ MOV R88, RZ", 0),
+    ],
+)
+def test_a_write_to_a_running_products_operand_is_found(between, overwrites):
+    listing = f"  /*0010*/ HGMMA.64x64x16.F32.BF16 R56, R88, gdesc[UR12].tnspB, R56, gsb0 ;\n  /*0020*/ {between} ;\n"
+    assert sass.count(listing).operand_overwrites == overwrites

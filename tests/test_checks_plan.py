@@ -18,7 +18,14 @@ CPU = torch.device("cpu")
 
 
 def route(name, slots, tile=None, targets=("sm_90a",), **admits):
-    return {"name": name, "slots": slots, "admits": admits, "tile": tile or {}, "targets": targets}
+    return {
+        "name": name,
+        "slots": slots,
+        "admits": admits,
+        "tile": tile or {},
+        "targets": targets,
+        "language": "triton",
+    }
 
 
 GEMM, TILE = ["gemm.product"], {"m": 128, "n": 128, "k": 64}
@@ -51,7 +58,7 @@ def test_every_suite_reaches_every_route_with_cases_that_can_travel(suite):
 
 
 def test_the_full_suite_uses_every_check_and_the_manual_names_each():
-    assert {case.check for case in cases_of()} == set(CHECKS)
+    assert {case.check for case in cases_of()} == {name for name in CHECKS if not name.endswith(".races")}
     manual = (Path(__file__).parent.parent / "docs" / "checks.md").read_text()
     assert [name for name in CHECKS if f"`{name.partition('.')[2]}`" not in manual] == []
 

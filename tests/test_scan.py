@@ -93,6 +93,7 @@ REFUSALS = {
     "chunk_size is 0": {"chunk_size": 0},
     "chunk_size is None": {"chunk_size": None},
     "dt_limit is": {"dt_limit": (1.0, 0.0)},
+    r"dt_limit is \(0, None": {"dt_limit": (0, None)},
     "state_dtype is": {"state_dtype": torch.int8},
 }
 
@@ -118,3 +119,35 @@ def test_no_tokens_give_no_output_and_zero_gradients(k, device, empty):
     assert out.shape == given["x"].shape and torch.equal(final, given["initial_states"]), final
     *others, d_initial = torch.autograd.grad(out.sum() + final.sum(), leaves)
     assert not any(gradient.any() for gradient in others) and (d_initial == 1).all(), others
+
+
+@pytest.mark.parametrize("limit", ([0, 1e39], torch.tensor([0.0, float("inf")])), ids=("beyond float32", "tensor"))
+def test_dt_limit_in_other_forms(k, device, limit):
+    given = inputs(device)
+    assert_near(
+        k.mamba_chunk_scan_combined(**given, chunk_size=4, dt_softplus=True, dt_limit=limit), recurrence(given)[0]
+    )
+
+
+def test_tensors_whose_memory_does_not_hold_their_values(k, device):
+    given = inputs(device)
+    x, expected = given["x"].requires_grad_(), recurrence(given)[0]
+    given["dt"] = torch.complex(given["dt"], -given["dt"]).conj().imag
+    out = k.mamba_chunk_scan_combined(**given, chunk_size=4, dt_softplus=True)
+    assert_near(out, expected)
+    out = k.mamba_chunk_scan_combined(**{**given, "dt": given["dt"].resolve_neg()}, chunk_size=4)
+    assert not torch.autograd.grad(out.sgn().sum(), x)[0].any(), "the gradient of sgn is a lazy zero"
+
+
+@pytest.mark.parametrize("varlen", (False, True))
+def test_the_final_states_gradient_reaches_the_last_sequence_alone(k, device, varlen):
+    given, cuts = inputs(device, batch=1), (0, 2, 5, 8)
+    x = given["x"].requires_grad_()
+    options = {"cu_seqlens": torch.tensor(cuts, device=device), "return_varlen_states": varlen}
+    _, *states = k.mamba_chunk_scan_combined(
+        **given, chunk_size=4, dt_softplus=True, return_final_states=True, **options
+    )
+    exact = recurrence(given, cuts)[1]
+    assert_near(
+        *(torch.autograd.grad(sum(map(torch.sum, side)), x)[0] for side in (states, [exact[-1], *exact * varlen]))
+    )

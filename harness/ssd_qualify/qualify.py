@@ -110,21 +110,22 @@ def _run_cases(
 
 
 def _sanitize(evidence: Evidence, setup: tasks.Setup, timeout: float, progress: Progress) -> None:
-    """Every case runs under each tool, and passes only if it does under all, with the same bits."""
+    """A case passes only if it does under every tool that takes it, with the same bits."""
     selection, target = evidence.selection, evidence.selection.target
     entries = sorted({route["objects"][target]["entry"] for route in evidence.variants["cuda"].routes_on(target)})
     for tool in sanitizer.TOOLS:
+        taken = replace(selection, cases=sanitizer.cases_for(tool, selection.cases))
         runner = sanitizer.SanitizedRunner(setup, evidence.jobs, timeout, tool, entries)
         with ThreadPoolExecutor(1) as beside:
             control = beside.submit(runner.control)
             try:
                 with runner:
                     runner.start()
-                    results = _run_cases(runner, selection, evidence.variants, progress, tool)
+                    results = _run_cases(runner, taken, evidence.variants, progress, tool)
             except Refusal as refusal:  # the artifact is still written, with the tool's logs
                 progress.say(f"{tool}: {refusal}")
-                results = {case.id: Result("not-run", f"no worker started under {tool}") for case in selection.cases}
-            evidence.sanitizer[tool] = runner.verdict(control.result())
+                results = {case.id: Result("not-run", f"no worker started under {tool}") for case in taken.cases}
+            evidence.sanitizer[tool] = {**runner.verdict(control.result()), "cases": len(taken.cases)}
         progress.say(f"{tool}: {evidence.sanitizer[tool]['verdict']}")
         for name, result in results.items():
             evidence.results[name] = _merged(evidence.results.get(name, result), result)

@@ -12,6 +12,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from . import tasks
 from .bundle import Json
@@ -19,6 +20,9 @@ from .errors import Refusal
 from .results import Result
 from .runner import START_SECONDS, Runner
 from .worker import Fault, Worker
+
+if TYPE_CHECKING:
+    from .checks import Case
 
 TOOLS = ("memcheck", "racecheck")
 NOT_RUN: Json = {"verdict": "not-run"}
@@ -55,6 +59,15 @@ def find_program() -> str:
     if program is None:
         raise Refusal("--suite sanitizer needs compute-sanitizer, from the CUDA toolkit, on PATH or in CUDA_HOME")
     return program
+
+
+def cases_for(tool: str, cases: Sequence[Case]) -> list[Case]:
+    """Racecheck takes seconds for what memcheck does at once, so it gets each route's `races` cases alone.
+
+    A route whose selected cases hold none of those, as in a narrowed run, gives it all of them.
+    """
+    racing = {case.route for case in cases if case.check.endswith(".races")}
+    return [case for case in cases if tool != "racecheck" or case.route not in racing or case.check.endswith(".races")]
 
 
 def control_source(entry: str) -> str:

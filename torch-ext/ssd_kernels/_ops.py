@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 _NAMESPACE = re.sub(r"\W", "_", __package__)
-_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 library = torch.library.Library(_NAMESPACE, "FRAGMENT")
 ops = getattr(torch.ops, _NAMESPACE)
@@ -22,13 +22,16 @@ def add_op_namespace_prefix(name: str) -> str:
 
 
 def is_observed(tensors: tuple[torch.Tensor | None, ...]) -> bool:
-    """Whether a compiler, tracer, transform or tensor subclass has to see this call as an operator."""
+    """Whether a compiler, tracer, transform or tensor subclass has to see this call as an operator.
+
+    So does the dispatcher if a tensor is lazily negated or lazily zero, since its memory does not hold its values.
+    """
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
-        or any(type(tensor) not in _PLAIN for tensor in tensors)
+        or any(type(t) not in _PLAIN or t.is_neg() or t._is_zerotensor() for t in tensors if t is not None)
     )
 
 

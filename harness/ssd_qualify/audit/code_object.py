@@ -34,3 +34,4 @@ class Instructions:
     matrix: int = 0
     float_atomic: int = 0
     compare_and_swap: int = 0
+    operand_overwrites: int = 0

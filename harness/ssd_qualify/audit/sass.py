@@ -12,6 +12,8 @@ from ..errors import Refusal
 from .code_object import Instructions
 
 _INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_STATEMENT = re.compile(_INSTRUCTION.pattern + r"[ \t]*([^;\n]*)", re.MULTILINE)
+_REGISTER = re.compile(r"R(\d+)")
 _MATRIX = re.compile(r"(UTC)?[A-Z]G?MMA\b")  # HMMA, Hopper's HGMMA, Blackwell's UTCHMMA, and those of other types
 _ATOMIC = re.compile(r"(ATOM[GS]?|RED(G|AS)?|SUATOM|SURED|UBLKRED)\b")
 _FLOAT = re.compile(r"\.B?F(16|32|64)")
@@ -52,4 +54,33 @@ def count(listing: str) -> Instructions:
         float_atomic=sum(1 for opcode in atomics if _FLOAT.search(opcode))
         + sum(opcode.startswith(_TENSOR_REDUCTION) for opcode in opcodes),
         compare_and_swap=sum(".CAS" in opcode for opcode in atomics),
+        operand_overwrites=_operand_overwrites(listing),
     )
+
+
+def _operand_overwrites(listing: str) -> int:
+    """Writes to registers that a running HGMMA has yet to read. ptxas emits them if the PTX reuses a variable.
+
+    It follows the listing's order, not its branches, so it finds those between a product and the next wait.
+    """
+    committed: list[set[int]] = []
+    issuing: set[int] = set()
+    overwrites = 0
+    for opcode, text in _STATEMENT.findall(listing):
+        operands = [operand.strip() for operand in text.split(",")]
+        if opcode.startswith("HGMMA"):
+            issuing |= _registers(operands[1], 4) if len(operands) > 1 else set()
+            if operands[-1].startswith("gsb"):
+                committed, issuing = [*committed, issuing], set()
+        elif opcode.startswith("WARPGROUP.DEPBAR"):
+            still_running = int(operands[-1], 16)
+            committed = committed[-still_running:] if still_running else []
+        elif (issuing or committed) and not opcode.startswith(("ST", "WARPSYNC", "NANOSLEEP", "BAR")):
+            width = 4 if opcode.endswith((".128", "88.4")) else 2 if opcode.endswith((".64", ".WIDE")) else 1
+            overwrites += bool(_registers(operands[0], width) & issuing.union(*committed))
+    return overwrites
+
+
+def _registers(operand: str, count: int) -> set[int]:
+    first = _REGISTER.fullmatch(operand)
+    return set(range(int(first[1]), int(first[1]) + count)) if first else set()

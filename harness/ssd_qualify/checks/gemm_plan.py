@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from . import gemm_checks as run
 from .cases import K_CASES, TAIL_CASES, Cases, Check, Scope, check
@@ -45,6 +46,11 @@ def _boundaries(scope: Scope, op: str) -> Cases:
         pairs = beyond + pairs if scope.suite == "full" else beyond[::2] + pairs[1::2]
         rows, columns = [scope.fit("m", m) for m, _ in pairs], [scope.fit("n", n) for _, n in pairs]
         yield f"k{k}", {"k": scope.fit("k", k), "rows": rows, "columns": columns}
+
+
+def _races(scope: Scope, op: str) -> Cases:
+    m, n, k = _tile(scope)
+    yield "", {"k": scope.fit("k", 9 * k + 8), "rows": [scope.fit("m", m + 8)], "columns": [scope.fit("n", n - 8)]}
 
 
 def _epilogue(scope: Scope, op: str) -> Cases:
@@ -151,6 +157,7 @@ CHECKS = (
     _check(
         run.epilogue, _epilogue, "full first", "Negative alpha, fractional beta, bias with beta; beta = 0 ignores out"
     ),
+    replace(_check(run.boundaries, _races, "sanitizer", "A long sum, small enough for racecheck"), name="races"),
     _check(run.empty_k, _empty_k, "full quick first", "K = 0 with null inputs gives the exact epilogue bits"),
     _check(run.probe, _probe, "full quick first", "One non-zero term lands in one place"),
     _check(run.special_values, _special_values, "full quick first", "-0, subnormals, the largest value, ±Inf, NaN"),

@@ -94,6 +94,19 @@ def _lengths(scope: Scope) -> Cases:
         yield from _sweep(scope, [{"length": 4099, "decay": "slow"}], "long", batch=1)
 
 
+def _races(scope: Scope) -> Cases:
+    """Every loop turns often enough to reuse its buffers. Only CUDA C++ routes schedule their own work."""
+    tile, lengths = scope.route["tile"], [5 * run.BLOCK + 1, 0, 7]
+    if scope.route["language"] == "cuda":
+        variants = [{"length": lengths[0]}, _packing("cu_seqlens", lengths), {"heads": 140, "length": 70, "headdim": 8}]
+        yield "", {"base": _base(scope), "variants": variants[: 3 if tile.get("tokens") == run.BLOCK else 2]}
+    else:
+        sizes = _sizes(scope, 8, tile.get("states", 8) + 8)
+        heads = 1 if tile.get("tokens") == run.BLOCK else 4
+        variant = _packed_if_needed(scope, lengths) or {"length": 4 * run.BLOCK + 6}
+        yield "", {"base": _base(scope, heads=heads, **sizes), "variants": [variant]}
+
+
 def _shapes(scope: Scope) -> Cases:
     tile = scope.route["tile"]
     channels, states = tile.get("channels", 64), tile.get("states", 64)
@@ -279,6 +292,7 @@ def _float64(name: str, cases: Callable[[Scope], Cases], suites: str, descriptio
 
 _SHARED = (
     _float64("lengths", _lengths, "full quick sanitizer interpreter", "Boundary lengths from 0, against float64"),
+    _float64("races", _races, "sanitizer", "Few programs that reuse every buffer, small enough for racecheck"),
     _float64("shapes", _shapes, "full quick first", "Tiny, odd and widest headdim, dstate, heads and groups"),
     _float64("options", _options, "full quick first", "Each option alone, none, and all together"),
     _float64("dtypes", _dtypes, "full quick", "Parameters and states in each dtype"),

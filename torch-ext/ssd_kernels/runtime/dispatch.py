@@ -25,20 +25,20 @@ class Selector:
         route = _forced.get(slot)
         if route is None:
             return self._first(device, slot, **request)
-        reason = _unavailable(route, device, forced=True) or route.declines(request)
+        reason = unavailable(route, device, forced=True) or route.declines(request)
         if reason:
             raise ValueError(f"the forced route {route.name} cannot serve this call: {reason}")
         return route
 
     def _search(self, device: Device, slot: str, **request: Any) -> Route:
         for route in self._routes:
-            if slot in route.slots and not _unavailable(route, device, forced=False) and not route.declines(request):
+            if slot in route.slots and not unavailable(route, device, forced=False) and not route.declines(request):
                 return route
         asked = ", ".join(f"{key}={value}" for key, value in request.items())
         raise ValueError(f"{device.table_target} has no route for {slot} with {asked}")
 
 
-def _unavailable(route: Route, device: Device, forced: bool) -> str | None:
+def unavailable(route: Route, device: Device, forced: bool) -> str | None:
     if device.origin != "prebuilt" and not isinstance(route.source, TritonSource):
         return "it is CUDA C++, and there is no prebuilt code for this device"
     if device.table_target in route.targets:

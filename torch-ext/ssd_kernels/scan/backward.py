@@ -39,9 +39,10 @@ def backward(
 ) -> list[torch.Tensor]:
     """The gradients of those of x, dt, A, B, C, D, z, dt_bias and initial_states that are given, in that order.
 
-    `d_last` is the gradient of the last state of each row, or with `cu_seqlens` of each sequence.
+    `d_last` is the gradient of the last state of each row, or of each sequence of `cu_seqlens`.
     """
-    problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, softplus, dt_min, dt_max)
+    options = (softplus, dt_min, dt_max, d_last is not None and len(d_last) > 1)
+    problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, *options)
     values, keys, queries = Operand(x), Operand(B), Operand(C)
     dy, dz, dD = Operand(d_out), None, None
     if z is not None or (D is not None and D.dim() == 2):

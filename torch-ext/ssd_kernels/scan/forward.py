@@ -28,7 +28,8 @@ def forward(
     varlen_dtype: torch.dtype | None,
 ) -> list[torch.Tensor]:
     """`out`, then the final and the varlen states if they are asked for."""
-    problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, softplus, dt_min, dt_max)
+    options = (softplus, dt_min, dt_max, varlen_dtype is not None)
+    problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, *options)
     out = problem.empty_like_x()
     final = problem.empty_states(problem.batch, torch.float32) if return_final else None
     varlen = None if varlen_dtype is None else problem.empty_states(problem.final_slots, varlen_dtype)

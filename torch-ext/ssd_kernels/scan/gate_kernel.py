@@ -1,4 +1,4 @@
-"""Backward, elementwise: through the gate out = y · silu(z), and to a per-channel D.
+"""Backward, elementwise: through the gate out = y · silu(z), and to D, channel by channel.
 
     dy = d_out · silu(z)        dz = d_out · y · silu'(z)        dD[head, channel] = Σ_tokens dy · x
 

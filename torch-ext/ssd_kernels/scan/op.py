@@ -52,14 +52,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 def _differentiate(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
     tensors = ctx.saved_tensors
-    x, cu_seqlens = tensors[0], tensors[-1]
-    d_out = torch.zeros_like(x) if gradients[0] is None else gradients[0]
+    d_out = torch.zeros_like(tensors[0]) if gradients[0] is None else gradients[0]
     d_final = gradients[1] if ctx.return_final else None
     d_last = gradients[-1] if ctx.return_varlen else None
-    if d_final is not None:
-        if cu_seqlens is not None:  # the final state is the last sequence's
-            d_final = torch.nn.functional.pad(d_final, (0, 0, 0, 0, 0, 0, cu_seqlens.shape[0] - 2, 0))
-        d_last = d_final if d_last is None else d_final + d_last
+    if d_last is None:
+        d_last = d_final
+    elif d_final is not None:  # the final state is the last sequence's
+        d_last = torch.cat((d_last[:-1].float(), d_last[-1:] + d_final))
     through_operator = torch.is_grad_enabled() or is_observed((d_out, d_last, *tensors))
     results = iter((scan_backward_op if through_operator else backward)(d_out, d_last, *tensors, *ctx.options))
     wanted = [None if tensor is None else next(results) for tensor in tensors[:_DIFFERENTIABLE]]

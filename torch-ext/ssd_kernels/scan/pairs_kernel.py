@@ -11,7 +11,7 @@ With c the chunk's running sum of A·Δ, for each head:
 A program owns one BLOCK × BLOCK square of a chunk and adds a group's heads in order, so nothing is atomic.
 All of it is linear in the channels, so a head wider than LANE counts as several lanes.
 
-decays: (3, heads, tokens), from decay_kernel.py. d_scores: (groups, tokens, CHUNK). self_scores, C[i] · B[i]:
+decays: from decay_kernel.py. d_scores: (groups, tokens, CHUNK). self_scores, C[i] · B[i]:
 (groups, tokens). sums: (lanes, TILES + 2, tokens). Square (r, c) puts its row sums in sums[:, c] and
 its column sums in sums[:, r + 1], which cannot collide since c ≤ r. dy · x goes last.
 """

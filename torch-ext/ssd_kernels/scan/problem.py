@@ -77,7 +77,9 @@ class Problem:
         softplus: bool,
         dt_min: float,
         dt_max: float,
+        per_sequence: bool,
     ) -> None:
+        """`per_sequence`: each sequence of `cu_seqlens` has a slot for its last state, not only the last one."""
         self.batch, self.length, self.heads, self.headdim = x.shape
         _, _, self.groups, self.dstate = B.shape
         self.tokens = self.batch * self.length
@@ -96,10 +98,10 @@ class Problem:
         self.max_spans = self.final_slots = self.batch
         self._spans: torch.Tensor | None = None
         if cu_seqlens is not None:
-            self.final_slots = cu_seqlens.shape[0] - 1
-            self.max_spans = self.final_slots + 2
+            sequences = cu_seqlens.shape[0] - 1
+            self.max_spans, self.final_slots = sequences + 2, sequences if per_sequence else 1
             initials = 0 if initial_states is None else initial_states.shape[0]
-            self._list_spans(routes.SPANS_FROM_OFFSETS, cu_seqlens, self.final_slots, self.length, initials)
+            self._list_spans(routes.SPANS_FROM_OFFSETS, cu_seqlens, sequences, self.length, initials, self.final_slots)
         elif seq_idx is not None and self.tokens:
             self.max_spans = self.tokens
             self._list_spans(routes.SPANS_FROM_LABELS, seq_idx, self.batch, self.length)

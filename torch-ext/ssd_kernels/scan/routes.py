@@ -26,6 +26,7 @@ SOFTPLUS, D_PER_CHANNEL, REVERSE, GATED = (1 << bit for bit in range(12, 16))
 
 FORWARD, STATES, REVERSED = "scan.forward", "scan_backward.states", "scan_backward.reverse"
 SPANS_FROM_OFFSETS, SPANS_FROM_LABELS = "scan.spans_from_offsets", "scan.spans_from_labels"
+# The portable sweeps also launch DECAY, in the forward pass too.
 GATE, DECAY, PAIRS, PROJECTIONS, FINISH = (
     f"scan_backward.{step}" for step in ("gate", "decay", "pairs", "projections", "finish")
 )
@@ -273,7 +274,7 @@ def _elementwise() -> Iterator[Route]:
 
 
 def _spans() -> Iterator[Route]:
-    for slot, counts in ((SPANS_FROM_OFFSETS, "sequences length initials"), (SPANS_FROM_LABELS, "batch length")):
+    for slot, counts in ((SPANS_FROM_OFFSETS, "sequences length initials finals"), (SPANS_FROM_LABELS, "batch length")):
         step = slot.partition(".")[2]
         yield Route(
             name=slot,

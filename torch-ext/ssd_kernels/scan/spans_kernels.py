@@ -33,10 +33,14 @@ def ssd_spans_from_offsets(
     sequences: tl.tensor,
     length: tl.tensor,
     initials: tl.tensor,
+    finals: tl.tensor,
     words: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """One span a sequence, between one for the tokens before the first offset and one for those after the last."""
+    """One span a sequence, between one for the tokens before the first offset and one for those after the last.
+
+    The first `initials` sequences have an initial slot, and the last `finals` a final one.
+    """
     reached = length * 0
     for first in range(0, sequences + 1, TILE):
         index = first + tl.arange(0, TILE)
@@ -48,7 +52,7 @@ def ssd_spans_from_offsets(
         tl.store(entry - 3, offset, live)  # the end of the span before
         tl.store(entry, offset, live)
         tl.store(entry + 2, tl.where(index < initials, index, -1), live)
-        tl.store(entry + 3, tl.where(index < sequences, index, -1), live)
+        tl.store(entry + 3, tl.where(index < sequences, tl.maximum(index - (sequences - finals), -1), -1), live)
     tl.store(spans, sequences + 2)
     tl.store(spans + 4, 0)
     tl.store(spans + 6 + tl.arange(0, 2), -1)

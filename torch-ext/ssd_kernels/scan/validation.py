@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from ..runtime.device import require_gpu
@@ -11,6 +13,7 @@ from .routes import MAX_DSTATE
 # Kernels count tokens, and tokens times heads, in 32 bits. Addresses are 64-bit.
 MAX_TOKEN_HEADS = 2**31 - 2**16
 MAX_HEADDIM = 2**16
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def _check_shape(name: str, tensor: torch.Tensor, meaning: str, *allowed: tuple[int, ...]) -> None:
@@ -105,6 +108,15 @@ def in_dtype_of(x: torch.Tensor, name: str, tensor: torch.Tensor) -> torch.Tenso
 
 
 def checked_limits(dt_limit: tuple[float, float]) -> tuple[float, float]:
-    if not isinstance(dt_limit, (tuple, list)) or len(dt_limit) != 2 or not dt_limit[0] <= dt_limit[1]:
-        raise ValueError(f"dt_limit is {dt_limit!r}, but must be a pair (low, high) with low <= high")
-    return float(dt_limit[0]), float(dt_limit[1])
+    """The limits as float32 can hold them."""
+    try:
+        low, high = (float(limit) for limit in dt_limit)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not low <= high:
+        raise ValueError(f"dt_limit is {dt_limit!r}, but must be a pair of numbers (low, high) with low <= high")
+    return _saturated(low), _saturated(high)
+
+
+def _saturated(limit: float) -> float:
+    return limit if abs(limit) <= _FLOAT32_MAX else math.inf if limit > 0 else -math.inf
