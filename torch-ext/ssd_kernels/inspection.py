@@ -34,10 +34,10 @@ def inspect_route(name: str, device: torch.device | str = "cuda") -> dict[str, A
 
     `parameters` (None if the driver cannot be asked) and `packed` hold (offset, size) pairs.
     """
-    route, where = _route(name), torch.empty(0, device=device).device
-    reason = dispatch.unavailable(route, device_of(where), forced=True) if where.type == "cuda" else "it is no GPU"
+    route, where = _route(name), device_of(torch.empty(0, device=device).device)
+    reason = "it is no GPU" if where.target is None else dispatch.unavailable(route, where, forced=True)
     if reason:
-        raise ValueError(f"route {name} cannot be loaded on {where}: {reason}")
-    kernel = launcher.load(route, device_of(where))
+        raise ValueError(f"route {name} cannot be loaded on {device}: {reason}")
+    kernel = launcher.load(route, where)
     packed = [(field.offset, field.size) for field in kernel.layout]
     return {**kernel.function.resources(), "packed": packed, "sha256": kernel.sha256}
