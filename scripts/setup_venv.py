@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 TORCH_WITHOUT_GPU = "torch==2.13.0"
+TRITON_IS_BEFORE_3_7 = "import triton; assert tuple(map(int, triton.__version__.split('.')[:2])) < (3, 7)"
 DESCRIBE_TORCH = """
 import json, pathlib, torch
 backend = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
@@ -44,6 +45,11 @@ def torch_requirement(backends: list[str]) -> str:
             f"later for {sys.executable} or into {VENV}, as PyTorch's own instructions say, and run this again."
         )
     return "torch>=2.8" if backends else TORCH_WITHOUT_GPU
+
+
+def triton_requirement(python: tuple[int, int]) -> str:
+    """Triton 3.9 has no wheel for Python 3.10."""
+    return "triton==3.9.0" if python >= (3, 11) else "triton==3.8.0"
 
 
 def succeeds(*command: Path | str) -> bool:
@@ -80,7 +86,10 @@ def main() -> None:
     provide_torch()
     # A GPU torch brings its own Triton. A CPU torch does not, and the interpreter and the audit need one.
     if not succeeds(PYTHON, "-c", "import triton"):
-        pip_install("triton==3.9.0")
+        pip_install(triton_requirement(sys.version_info[:2]))
+    # The interpreter of an older Triton, which an older torch brings, fails under numpy 2.4.
+    if succeeds(PYTHON, "-c", TRITON_IS_BEFORE_3_7):
+        pip_install("numpy<2.4")
     pip_install("--editable", ".[test,lint]")
 
 

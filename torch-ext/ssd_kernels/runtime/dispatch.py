@@ -35,13 +35,13 @@ class Selector:
         route = _forced.get(slot)
         if route is None:
             return self._cached(device, slot, **request)
-        reason = _unavailable(route, device, forced=True) or route.declines(request)
+        reason = unavailable(route, device, forced=True) or route.declines(request)
         if reason:
             raise ValueError(f"the forced route {route.name} cannot serve this call: {reason}")
         return route
 
     def _list_available(self, device: Device, slot: str) -> list[Route]:
-        return [route for route in self._routes if slot in route.slots and not _unavailable(route, device, False)]
+        return [route for route in self._routes if slot in route.slots and not unavailable(route, device, False)]
 
     def _search(self, device: Device, slot: str, **request: Any) -> Route:
         candidates = [route for route in self._available(device, slot) if not route.declines(request)]
@@ -58,7 +58,7 @@ class Selector:
             chosen = None
         outranked = f"{forced.name} is forced" if forced else f"{chosen.name} is preferred" if chosen else ""
         declined = {
-            route.name: _unavailable(route, device, route is forced) or route.declines(request) or outranked
+            route.name: unavailable(route, device, route is forced) or route.declines(request) or outranked
             for route in self._routes
             if slot in route.slots and route is not chosen
         }
@@ -69,7 +69,7 @@ class Selector:
         return chosen
 
 
-def _unavailable(route: Route, device: Device, forced: bool) -> str | None:
+def unavailable(route: Route, device: Device, forced: bool) -> str | None:
     if device.origin != "prebuilt" and not isinstance(route.source, TritonSource):
         return "it is CUDA C++, and there is no prebuilt code for this device"
     if device.table_target in route.targets:
