@@ -17,7 +17,7 @@ class Fault(NamedTuple):
 
 DOT, EXACT, TILE = "gemm/dot_kernel.py", "gemm/exact_kernel.py", "gemm/tile_kernel.py"
 PRODUCT, SELECTION, TRANSPOSE = "gemm/product.py", "gemm/selection.py", "gemm/transpose_kernel.py"
-_STORE, _LAYOUT = "    dtype: tl.constexpr = out[0]", "    on_hopper = "
+_STORE, _LAYOUT = "    dtype: tl.constexpr = out[0]", "    if not (m and n and batches):"
 SWEEP, SPANS, PROBLEM = "scan/sweep_kernel.py", "scan/spans_kernels.py", "scan/problem.py"
 
 # fmt: off

@@ -155,6 +155,10 @@ def transposition(trial: Trial, carrier: str, shapes: list[Shape], far: bool) ->
     with trial.bundle.force_route(carrier):
         if far:
             gemm_checks.far_strides(trial, "nn", "fp32", shapes[0])
+        elif trial.sanitized:  # racecheck is slow on the carrier, so it gets one call a shape
+            gemm = Gemm(trial, "nn", "fp32")
+            for shape in shapes:
+                gemm.verified(gemm.draw(shape))
         else:
             gemm_checks.layouts(trial, "nn", "fp32", shapes)
             batched(trial, "nn", "fp32", shapes[:1], 2)

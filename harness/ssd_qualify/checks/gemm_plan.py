@@ -195,8 +195,8 @@ def _transposition(scope: Scope, far: bool) -> Cases:
     carriers = [other["name"] for other in scope.table if other["admits"] == wanted]
     # One carrier transposes a and another b. Either must have whole vectors in a row, and any number of rows.
     shapes = [[side + 1, side + 4, 2 * side + 4], [3, 4, side + 3], [side - 1, 3, 4], [1, side, side]]
-    if scope.suite == "interpreter":
-        shapes = [[side + 1, 4, 4]]
+    if not scope.roomy:
+        shapes = [[side + 1, 4, 4], [3, side + 4, 3]]
     if carriers:
         yield "", {"carrier": carriers[0], "shapes": [[40, 48, 24]] if far else shapes, "far": far}
 

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from .route import CodeObject
@@ -14,13 +14,12 @@ from .route import CodeObject
 _INVALID_VALUE = 1
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 _LOCAL_SIZE_BYTES, _NUM_REGS, _MAX_DYNAMIC_SHARED = 3, 4, 8
-_Extra = c_void_p * 5
+_Extra: Any = c_char_p * 5  # takes an address, or a bytes object with no copy
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libcuda.so.1")
-    library.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, POINTER(c_void_p)]
     _check(library, "cuInit", library.cuInit(0))
     return library
 
@@ -75,9 +74,10 @@ class CudaFunction:
         if current.value != self._context.value:  # another device's, or none in a new thread
             with _entered(self._context):
                 return self.launch(grid, stream, parameters)
-        buffer = ctypes.create_string_buffer(parameters)
-        extra = _Extra(_BUFFER_POINTER, ctypes.addressof(buffer), _BUFFER_SIZE, ctypes.addressof(self._size), _END)
-        status = library.cuLaunchKernel(self._handle, *grid, self._threads, 1, 1, self._shared, stream, None, extra)
+        extra = _Extra(_BUFFER_POINTER, parameters, _BUFFER_SIZE, ctypes.addressof(self._size), _END)
+        # Declared argument types would cost more than the rest of this method. Plain integers pass as 32 bits.
+        block = self._threads, 1, 1
+        status = library.cuLaunchKernel(self._handle, *grid, *block, self._shared, c_void_p(stream), None, extra)
         if status:
             _check(library, "cuLaunchKernel", status)
 
