@@ -153,7 +153,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) gemm_exact(PROBLEM_PARA
   const Tile again = tiling[index];
   for_pieces<2 * Sums::WIDTH>(sums.at, [&](int pair, float (&v)[2 * Sums::WIDTH]) {
     const int row = own_row + pair / 2 * ROW_STEP + pair % 2 * 2;
-    const auto place = [=](int r) { return Place{row + r / PATCH_COLUMNS, own_column + r % PATCH_COLUMNS * COLUMN_STEP}; };
+    const auto place = [=](int r) {
+      return Place{row + r / PATCH_COLUMNS, own_column + r % PATCH_COLUMNS * COLUMN_STEP};
+    };
     apply_epilogue<4>(v, p, again, place);
     store<4>(v, p, again, place);
   });

@@ -5,8 +5,8 @@
 // gemm_fma.cuh). A stage is DEPTH blocks. A block is 128 bytes of terms for each line of a, then of b, where a
 // "line" is a row of op(a) or a column of op(b). An operand whose rows in memory run ACROSS_K lies in panels instead.
 //
-// The CLUSTER_M × CLUSTER_N thread blocks of a cluster take neighbouring tiles. Those that need the same lines each
-// fetch a share, and the copy engine delivers it to them all.
+// The CLUSTER thread blocks of a cluster take tiles one above the other. Each fetches a share of their common lines
+// of b, and the copy engine delivers it to them all.
 #include "hopper.cuh"
 
 #if INPUT_BYTES == 4
@@ -20,12 +20,14 @@ DEVICE float widen(u16 bits) { return BF16 ? from_bf16(bits) : from_fp16(bits); 
 
 DEVICE void narrow(Run<u16, 2>& run, const float* values) { (u32&)run = pack(values[0], values[1]); }
 
-constexpr int CLUSTER = CLUSTER_M * CLUSTER_N, TERMS = 128 / INPUT_BYTES;
+constexpr int TERMS = 128 / INPUT_BYTES;
 constexpr u32 A_BYTES = (TILE_M + 7) / 8 * 1024;  // the swizzle's period
 constexpr u32 BLOCK_BYTES = A_BYTES + TILE_N * 128, STAGE_BYTES = DEPTH * BLOCK_BYTES;
 
 // With a whole warp group to fetch, it can hand its registers to the consumers.
 constexpr bool TRADES_REGISTERS = THREADS == CONSUMERS + 128;
+
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
   asm volatile(
@@ -39,40 +41,48 @@ DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
 #include "gemm_wgmma.cuh"
 #endif
 
-#define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define LOAD_BOX(kind, operands)                                                                       \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" kind      \
+               " [%0], [%1, {%3, %4, %5}], [%2]" operands ";" ::"r"(to), "l"(&map), "r"(full), "r"(x), \
+               "r"(y), "r"(batch), "h"(receivers), "l"(policy) : "memory")
 
-template <bool SHARED>
-DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u16 receivers) {
-  if (SHARED)
-    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "h"(receivers) : "memory");
-  else
-    asm volatile(LOAD_BOX " [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
-}
-
-// Fetches share number `share`, out of SHARES, of an operand's part of a block. Past an edge it gets zeros.
+// One operand of a tile, of which a block fetches one of SHARES shares. Past an edge it gets zeros.
 template <int LINES, bool ACROSS_K, int SHARES>
-DEVICE void load_share(
-    u32 to, const TensorMap& map, int line, int term, int batch, int share, u32 full, u16 receivers) {
-  constexpr int ROWS = (ACROSS_K ? 64 : LINES) / SHARES;
+struct Source {
+  static constexpr int ROWS = (ACROSS_K ? 64 : LINES) / SHARES;
   static_assert((SHARES == 1 || ROWS % 8 == 0) && (!ACROSS_K || LINES % 64 == 0), "uneven shares");
-  to += share * ROWS * 128;
-  if constexpr (ACROSS_K) {
-    UNROLL for (int panel = 0; panel < LINES / 64; ++panel)
-      load_box<(SHARES > 1)>(to + panel * PANEL, map, line + 64 * panel, term + share * ROWS, batch, full, receivers);
-  } else {
-    load_box<(SHARES > 1)>(to, map, term, line + share * ROWS, batch, full, receivers);
+  const TensorMap& map;
+  int line, batch;
+  bool streamed;  // its lines are the first that L2 evicts
+
+  // An explicit policy of evict_normal is slower than none, hence the four forms.
+  DEVICE void load_box(u32 to, int x, int y, u32 full) const {
+    const u16 receivers = (1 << SHARES) - 1;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if (SHARES > 1 && streamed) LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %6, %7");
+    else if (SHARES > 1) LOAD_BOX(".multicast::cluster", ", %6");
+    else if (streamed) LOAD_BOX(".L2::cache_hint", ", %7");
+    else LOAD_BOX("", "");
   }
-}
+
+  DEVICE void load(u32 to, int term, u32 full) const {
+    const int share = blockIdx.x % SHARES;
+    to += share * ROWS * 128;
+    if constexpr (ACROSS_K) {
+      UNROLL for (int panel = 0; panel < LINES / 64; ++panel)
+        load_box(to + panel * PANEL, line + 64 * panel, term + share * ROWS, full);
+    } else {
+      load_box(to, term, line + share * ROWS, full);
+    }
+  }
+};
 
 DEVICE bool elected() {
   u32 one;
   asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}" : "=r"(one));
   return one;
 }
-
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 
 // A place in the ring. A stage is `full` when its bytes have come, and `empty` when the whole cluster has used it.
 struct Cursor {
@@ -92,15 +102,12 @@ DEVICE void release(u32 empty) {
       "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(empty), "r"(lane_index()) : "memory");
 }
 
-DEVICE int place_down() { return blockIdx.x % CLUSTER % CLUSTER_M; }
-DEVICE int place_across() { return blockIdx.x % CLUSTER / CLUSTER_M; }
-
-using ClusterTiling = Tiling<CLUSTER_M * TILE_M, CLUSTER_N * TILE_N, 16 / CLUSTER_M>;
+using ClusterTiling = Tiling<CLUSTER * TILE_M, TILE_N, 16 / CLUSTER>;
 
 // This block's part of a cluster's tile. At an edge it may be empty, and the block still fetches for the others.
 DEVICE Tile own_part(const Tile& all) {
-  const int row = place_down() * TILE_M, column = place_across() * TILE_N;
-  return {all.row + row, all.column + column, all.batch, min(all.rows - row, TILE_M), min(all.columns - column, TILE_N)};
+  const int row = blockIdx.x % CLUSTER * TILE_M;
+  return {all.row + row, all.column, all.batch, min(all.rows - row, TILE_M), all.columns};
 }
 
 template <typename Visit>
@@ -110,7 +117,7 @@ DEVICE void for_tiles(const ClusterTiling& tiling, Visit visit) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-#if CLUSTER_M * CLUSTER_N > 1
+#if CLUSTER > 1
     __cluster_dims__(CLUSTER, 1, 1)
 #endif
     gemm_hopper(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
@@ -122,8 +129,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const u32 ring = shared_address(memory);
   Cursor cursor{ring, ring + END};
 
-  if (threadIdx.x == CONSUMERS && k > 0) {
-    asm volatile("prefetch.tensormap [%0];\nprefetch.tensormap [%1];" ::"l"(&a_map), "l"(&b_map) : "memory");
+  if (threadIdx.x == CONSUMERS) {
+    if (k > 0) prefetch(b_map), prefetch(a_map);
+    if (OUT_BUFFERS && !(flags & WIDE)) prefetch(out_map);
   }
   if (threadIdx.x < STAGES) {
     barrier_init(cursor.full() + 16 * threadIdx.x, 1);
@@ -132,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     publish_shared();
   }
   __syncthreads();
-  if (CLUSTER > 1) cluster_sync();
+  if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 
   const Problem p{PROBLEM_ARGUMENTS};
   const ClusterTiling tiling(p);
@@ -146,29 +154,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp >= CONSUMERS / 32) {
     if (TRADES_REGISTERS) release_registers<40>();
-    const int down = place_down(), across = place_across();
-    const u16 same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << down;
-    const u16 same_columns = ((1 << CLUSTER_M) - 1) << across * CLUSTER_M;
+    // Filling in absent rows is slow, so the box of a short `a` has only those that exist.
+    const u32 bytes = DEPTH * 128 * ((A_ACROSS_K ? TILE_M : at_most(m, TILE_M)) + TILE_N);
     if (warp == CONSUMERS / 32) for_tiles(tiling, [&](u32 index) {
       const Tile tile = own_part(tiling[index]);
-      const int a_batch = a_step ? tile.batch : 0, b_batch = b_step ? tile.batch : 0;
+      const Source<TILE_M, A_ACROSS_K, 1> left{a_map, int(tile.row), a_step ? tile.batch : 0, false};
+      const Source<TILE_N, B_ACROSS_K, CLUSTER> right{
+          b_map, int(tile.column), b_step ? tile.batch : 0, bool(flags & STREAMED)};
       _Pragma("unroll 1") for (int done = 0; done < stages; ++done, cursor.advance()) {
         barrier_wait(cursor.empty(), cursor.lap ^ 1);  // passes at once on the first lap
         if (elected()) {
           asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                       ::"r"(cursor.full()), "n"(DEPTH * (TILE_M + TILE_N) * 128) : "memory");
+                       ::"r"(cursor.full()), "r"(bytes) : "memory");
           UNROLL for (int block = 0; block < DEPTH; ++block) {
             const u32 to = cursor.stage() + block * BLOCK_BYTES;
             const int term = end - ((stages - done) * DEPTH - block) * TERMS;
-            load_share<TILE_N, B_ACROSS_K, CLUSTER_M>(
-                to + A_BYTES, b_map, tile.column, term, b_batch, down, cursor.full(), same_columns);
-            load_share<TILE_M, A_ACROSS_K, CLUSTER_N>(
-                to, a_map, tile.row, term, a_batch, across, cursor.full(), same_rows);
+            right.load(to + A_BYTES, term, cursor.full());
+            left.load(to, term, cursor.full());
           }
         }
         __syncwarp();
       }
     });
+    // A block's shared memory must outlive the others' arrivals at its barriers.
+    if (CLUSTER > 1 && warp == CONSUMERS / 32) {
+      _Pragma("unroll 1") for (int left = STAGES; left > 0; --left, cursor.advance())
+        barrier_wait(cursor.empty(), cursor.lap ^ 1);
+    }
   } else {
     if (TRADES_REGISTERS) claim_registers<232>();
     for_tiles(tiling, [&](u32 index) {
@@ -195,6 +207,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     });
     if (OUT_BUFFERS) wait_for_stores();
   }
-  // A block's shared memory must outlive the others' arrivals at its barriers.
-  if (CLUSTER > 1) cluster_sync();
 }

@@ -7,7 +7,11 @@
 
 using i64 = long long;
 
-enum Flag { HAS_BIAS = 1, RELU = 2, GELU = 4, SILU = 8, CLAMP = 16, ADD = 32, MULTIPLY = 64, WIDE = 128, GROUPED = 256 };
+// As in gemm/routes.py.
+enum Flag {
+  HAS_BIAS = 1, RELU = 2, GELU = 4, SILU = 8, CLAMP = 16, ADD = 32, MULTIPLY = 64, WIDE = 128, GROUPED = 256,
+  STREAMED = 512,
+};
 
 // A `stride` leads from row to row, and a `step` from one matrix of a batch to the next. `residual` and `out` hold
 // float32 if the flags say WIDE, and inputs otherwise. `ends` is the running sum of the groups' row counts.

@@ -65,7 +65,8 @@ struct Sums {
   template <bool ACROSS_K>
   DEVICE static u64 describe_terms(u32 start, u32 offset, int step) {
     const u32 leading = ACROSS_K ? PANEL : 1024;
-    return u64(1u << 30 | 1024 / 16) << 32 | start + ((leading / 16 << 16) + (offset + step * term_stride(ACROSS_K)) / 16);
+    return u64(1u << 30 | 1024 / 16) << 32 |
+           start + ((leading / 16 << 16) + (offset + step * term_stride(ACROSS_K)) / 16);
   }
 
   DEVICE void add(u32 stage, u32 warp) {
@@ -120,7 +121,7 @@ struct Sums {
 
   DEVICE void finish(const Problem& p, const Tile& tile, const TensorMap& map, u32 ring, int warp) {
     // Rows past TILE_M were summed from whatever follows `a` in shared memory.
-    if (16 * warp >= tile.rows || tile.columns <= 0) return;
+    if (16 * warp >= tile.rows) return;
     // The copy engine stops at the matrix's edges, but not at a group's.
     const bool grouped = p.flags & GROUPED, may_send = OUT_BUFFERS && !is_wide(p) && (!grouped || tile.rows == TILE_M);
     const Tile in_map = {tile.row, tile.column, grouped ? 0 : tile.batch};
@@ -130,7 +131,7 @@ struct Sums {
       asm volatile("" : "+r"(row), "+r"(column));
       return [=](int r) { return Place{row + r % 2 * 8, column + WIDTH * piece + r / 2 * 8}; };
     };
-    if (p.beta == 0.0f && !(p.flags & ~(HAS_BIAS | GROUPED)) && (may_send || !OUT_BUFFERS)) {
+    if (p.beta == 0.0f && !(p.flags & ~(HAS_BIAS | GROUPED | STREAMED)) && (may_send || !OUT_BUFFERS)) {
       UNROLL for (int piece = 0; piece * PIECE < COUNT; ++piece) {
         float v[PIECE] = {};
         UNROLL for (int i = 0; i < PIECE; ++i)

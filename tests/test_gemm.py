@@ -181,6 +181,24 @@ def test_out_is_refused_exactly_when_it_overlaps_itself(k, device):
             assert_within_bound(k.gemm(a, b, out=out), a, b)
 
 
+def test_a_repeated_call_follows_its_own_arguments(k, device):
+    a, b, bias = normal(1, 8, 12, device=device), normal(2, 8, 12, device=device), normal(3, 16, device=device)
+    calls = [
+        (a[:, :8], b[:, :8], {}),
+        (a[:, 4:], b[:, 4:], {}),
+        (a[:, 1:9], b[:, :8], {}),
+        (a[:, :8].clone(), b[:, :8], {}),
+        *((a[:, :8], b[:, :8], {"bias": offsets}) for offsets in (bias[:8], bias[1:9], bias[::2])),
+        *((a[:, :8], b[:, :8], {"alpha": alpha}) for alpha in (0.0, -0.0, 2)),
+        *((a[:, :8], b[:, :8], {"clamp": clamp}) for clamp in ((0.0, 1), (-0.0, 1), [0, 2])),
+    ]
+    for left, right, options in calls * 2:
+        expected = k.gemm(left, right, op="tn", out=torch.empty(8, 8, device=device), **options)
+        assert_same_bits(k.gemm(left, right, op="tn", **options), expected)
+    with k.force_route("gemm_amd_fp16_tn"), pytest.raises(ValueError, match="forced route"):
+        k.gemm(*calls[0][:2], op="tn")
+
+
 def test_tf32_leaves_half_precision_alone(k, device):
     a = normal(1, 8, 8, dtype=torch.bfloat16, device=device)
     assert_same_bits(k.gemm(a, a, precision="tf32"), k.gemm(a, a))

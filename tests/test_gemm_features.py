@@ -120,6 +120,17 @@ def test_gradients_pass_through_a_batched_epilogue(k, device, activation, residu
     )
 
 
+def test_relu_stops_an_infinite_gradient(k, device):
+    a, b = normal(1, 4, 4, device=device), normal(2, 4, 4, device=device)
+    assert_same_gradients(lambda a: k.gemm(a, b, activation="relu").sqrt(), lambda a: (a @ b).relu().sqrt(), a)
+
+
+def test_the_gradient_of_a_float32_result_may_exceed_fp16(k, device):
+    a = torch.ones(2, 2, dtype=torch.float16, device=device, requires_grad=True)
+    (k.gemm(a, a.detach(), alpha=2**-10, out_dtype=torch.float32) * 2**20).sum().backward()
+    assert_same_bits(a.grad, torch.full_like(a, 2**11))
+
+
 def test_grouped_rows_have_a_gradient(k, device):
     b, counts = normal(1, 2, 4, 3, device=device), torch.tensor([2, 3], device=device)
     assert_same_gradients(
@@ -140,6 +151,7 @@ REFUSALS = {
     "must be 3-D": lambda k, x, counts: k.batched_gemm(x[0], x),
     "to share one, use expand": lambda k, x, counts: k.batched_gemm(x, x[:1]),
     "out has strides": lambda k, x, counts: k.batched_gemm(x, x, out=x[:1].clone().expand_as(x)),
+    "elements share memory": lambda k, x, counts: k.batched_gemm(x[:, :2], x, out=x.as_strided((2, 2, 4), (12, 10, 1))),
     "op is 'tn'": lambda k, x, counts: k.grouped_gemm(x[0], x, counts, op="tn"),
     "int32 or int64": lambda k, x, counts: k.grouped_gemm(x[0], x, counts.float()),
     "b has 2 matrices": lambda k, x, counts: k.grouped_gemm(x[0], x, counts[:1]),

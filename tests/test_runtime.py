@@ -131,6 +131,16 @@ def test_forcing_nests_reaches_other_threads_and_ends_after_an_exception(toy):
     assert [*seen, toy.select()] == ["twin", "general", "native"]
 
 
+def test_forcing_blocks_may_end_in_any_order(rt):
+    select, device = rt.dispatch.Selector(list(rt.table.values())), device_for(rt, "sm_90a")
+    first, second = (rt.dispatch.forced(rt.table[f"gemm_{family}_fp16_nn"]) for family in ("nvidia", "amd"))
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert select(device, "gemm.product", dtype="fp16", op="nn", precision="exact").name == "gemm_amd_fp16_nn"
+    assert not rt.dispatch.is_forcing()
+
+
 def test_an_unknown_route_is_refused(k):
     with pytest.raises(ValueError, match="no route named 'fastest'"):
         k.force_route("fastest")

@@ -9,6 +9,7 @@ import torch
 
 from .._ops import is_observed, needs_gradient
 from ..runtime.tensors import check_float, check_tensor
+from . import repeats
 from .ops import gemm_into_op, gemm_op
 from .product import product
 from .validation import BATCHED, GROUPED, SINGLE, Form, check_agreement, check_devices, checked_options
@@ -132,13 +133,22 @@ def _multiply(
     out: torch.Tensor | None,
     given: tuple[Any, ...],
 ) -> torch.Tensor:
+    signature, inputs = None, (a, b, bias)
+    if residual is None and out is None and form is not GROUPED and not (is_observed(inputs) or needs_gradient(inputs)):
+        signature = repeats.signature_of(a, b, bias, form, given)
+        repeated = None if signature is None else repeats.repeat(signature, a, b, bias)
+        if repeated is not None:
+            return repeated
+
     check_devices(form, a, b, bias, residual, row_counts, out)
     if out is None and torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
         a, b, bias = _autocast(form.a, a), _autocast(form.b, b), None if bias is None else _autocast("bias", bias)
-        if residual is not None and given[-1] is None:
+        if residual is not None and given[-1] is not torch.float32:
             residual = _autocast("residual", residual)
     options = checked_options(a.dtype, out is not None, *given)
     check_agreement(form, a, b, bias, residual, row_counts, out, options.op, options.out_dtype)
+    if signature is not None:
+        return repeats.first(signature, a, b, bias, options)
 
     tensors = a, b, bias, residual, row_counts, out
     wants_gradient = needs_gradient(tensors)

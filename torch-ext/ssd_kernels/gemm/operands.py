@@ -77,6 +77,13 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether two axes lead to one address, which needs i·stride = j·other_stride within their sizes."""
     if 0 in tensor.shape:
         return False
+    if tensor.ndim == 3 and min(tensor.shape) > 1:
+        # Three axes have no simple test, so they must be nested: each stride clears all that the smaller ones reach.
+        reach = 0
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+            if stride <= reach:
+                return True
+            reach += (size - 1) * stride
     for (size, stride), (other_size, other_stride) in itertools.combinations(zip(tensor.shape, tensor.stride()), 2):
         common = math.gcd(stride, other_stride)
         if (other_stride // common < size and stride // common < other_size) if common else size * other_size > 1:

@@ -50,17 +50,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     )
 
 
-def _activated(value: torch.Tensor, activation: str | None) -> tuple[torch.Tensor, torch.Tensor | float]:
-    """The activation's value and slope."""
+def _activated(value: torch.Tensor, grad: torch.Tensor, activation: str | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The activation's value, and the gradient of its input."""
     if activation == "relu":
-        return value.relu(), value > 0
+        return value.relu(), torch.where(value <= 0, 0.0, grad)
     if activation == "gelu":
         below = torch.special.ndtr(value)
-        return value * below, below + value * torch.exp(-0.5 * value * value) * (2 * torch.pi) ** -0.5
+        return value * below, grad * (below + value * torch.exp(-0.5 * value * value) * (2 * torch.pi) ** -0.5)
     if activation == "silu":
         gate = value.sigmoid()
-        return value * gate, gate * (1 + value * (1 - gate))
-    return value, 1.0
+        return value * gate, grad * gate * (1 + value * (1 - gate))
+    return value, grad
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -74,8 +74,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     if ctx.multiplies:
         grad = grad.float() * residual
     if ctx.recomputes:
-        value, slope = _activated(plain(a, b, op, torch.float32, bias), activation)
-        grad = grad.float() * slope
+        value, grad = _activated(plain(a, b, op, torch.float32, bias), grad.float(), activation)
         if clamp:
             grad, value = torch.where((value >= clamp[0]) & (value <= clamp[1]), grad, 0.0), value.clamp(*clamp)
         if ctx.multiplies:
@@ -83,14 +82,18 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     grad_bias = None
     if ctx.needs_input_grad[2]:
         grad_bias = grad.sum(tuple(range(ctx.bias_axes - 1, grad.ndim - 1)), dtype=grad.dtype).to(ctx.dtype)
-    grad = grad.to(ctx.dtype)
+    # fp16 has not the range for the gradient of a float32 result.
+    dtype = upstream.dtype if ctx.dtype is torch.float16 else ctx.dtype
+    grad = grad.to(dtype)
+    a, b = (None if factor is None else factor.to(dtype) for factor in (a, b))
     products = {
         "nn": ((grad, b, "nt"), (a, grad, "tn")),
         "tn": ((b, grad, "nt"), (a, grad, "nn")),
         "nt": ((grad, b, "nn"), (grad, a, "tn")),
     }[op]
     grad_a, grad_b = (
-        plain(*factors, ctx.dtype) if needed else None for needed, factors in zip(ctx.needs_input_grad, products)
+        plain(*factors, dtype).to(ctx.dtype) if needed else None
+        for needed, factors in zip(ctx.needs_input_grad, products)
     )
     return grad_a, grad_b, grad_bias, grad_residual if ctx.needs_input_grad[3] else None, *[None] * 9
 

@@ -11,11 +11,12 @@ from ..runtime.device import Device, device_of
 from ..runtime.dispatch import Selector
 from ..runtime.launcher import address, launch
 from ..runtime.overrides import replaceable
+from ..runtime.route import Route
 from ..runtime.tensors import DTYPE_NAMES, ceil_div
 from . import hopper, routes
 from .operands import ABSENT, Layout, admit, admitted, may_share_memory, overlaps_itself, padded_copy, padded_empty
 from .routes import ROUTES, SHAPES, SLOT, TRANSPOSE
-from .selection import choose
+from .selection import choose, row_tiles
 
 # HIP allows under 2^32 threads along an axis of the grid, and CUDA 65,535 blocks along the second.
 GRID_WIDTH = 1 << 16
@@ -58,6 +59,21 @@ def empty_result(a: torch.Tensor, b: torch.Tensor, *others: Any) -> torch.Tensor
     return a.new_empty((*a.shape[:-2], *extents(a, b, options.op)[:2]), dtype=options.out_dtype)
 
 
+class Call(NamedTuple):
+    """A product's launch, but for its addresses."""
+
+    route: Route
+    device: Device
+    grid: tuple[int, int, int]
+    maps: tuple[hopper.Encoder, hopper.Encoder, hopper.Encoder] | None
+    scalars: tuple[float, ...]
+
+    def __call__(self, a: int, b: int, bias: int, residual: int, out: int, ends: int) -> None:
+        route, device, grid, maps, scalars = self
+        encoded = (maps[0](a), maps[1](b), maps[2](out)) if maps else ()
+        launch(route, device, grid, *encoded, a, b, bias, residual, out, ends, *scalars)
+
+
 @replaceable(SLOT, empty_result)
 def product(
     a: torch.Tensor,
@@ -69,7 +85,20 @@ def product(
     options: Options,
 ) -> torch.Tensor:
     """One product of matrices, a batch if a and b are 3-D, or groups of a's rows if there are `row_counts`."""
-    op, precision, alpha, beta, activation, clamp, residual_op, out_dtype = options
+    return carry_out(a, b, bias, residual, row_counts, out, options)[0]
+
+
+def carry_out(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    row_counts: torch.Tensor | None,
+    out: torch.Tensor | None,
+    options: Options,
+) -> tuple[torch.Tensor, Call | None]:
+    """The stock `product`, and its launch if nothing had to be copied."""
+    op, precision, alpha, beta, _, clamp, _, out_dtype = options
     m, n, k = extents(a, b, op)
     grouped, batches = row_counts is not None, b.shape[0] if b.ndim == 3 else 1
     place, dtype = a.device, a.dtype
@@ -77,10 +106,9 @@ def product(
     if precision == "tf32" and device.table_target not in _TF32_TARGETS:
         name = device.target.name if device.target else device.table_target
         raise ValueError(f"precision is 'tf32', but {name} has no TF32 instructions; use precision='exact'")
-    rows = ceil_div(m, batches) if grouped else m
-    route = _select(
-        device, SLOT, dtype=DTYPE_NAMES[dtype], op=op, precision=precision, m=rows, n=n, k=k, batches=batches
-    )
+    rows, kind = ceil_div(m, batches) if grouped else m, DTYPE_NAMES[dtype]
+    route = _select(device, SLOT, dtype=kind, op=op, precision=precision, m=rows, n=n, k=k, batches=batches)
+    plan = hopper.plan(route, device, m, n, batches, grouped) if route.name in SHAPES else None
 
     if out is None:
         out, aliased = torch.empty((batches, m, n) if a.ndim == 3 else (m, n), dtype=out_dtype, device=place), False
@@ -89,55 +117,51 @@ def product(
     else:
         aliased = may_share_memory(out, a, b, bias, residual)
     if not (m and n and batches):
-        return out
+        return out, None
 
+    # A route for every op takes its operands as "nt" has them on Hopper, and as "tn" has them elsewhere.
+    wanted = route.admits.get("op", "nt" if plan else "tn")
     # A padded term is -0·+0 = -0, the one addend that changes no sum.
-    on_hopper = route.name in SHAPES
-    if "op" in route.admits:
-        (a, a_layout), (b, b_layout) = admit(a, -0.0), admit(b, 0.0)
-    else:  # a route for every op takes its operands as "nt" has them on Hopper, and as "tn" has them elsewhere
-        a, a_layout = _transposed(device, a, -0.0) if (op == "tn") == on_hopper else admit(a, -0.0)
-        b, b_layout = _transposed(device, b, 0.0) if (op == "nt") != on_hopper else admit(b, 0.0)
+    left, a_layout = admit(a, -0.0) if op[0] == wanted[0] else _transposed(device, a, -0.0)
+    right, b_layout = admit(b, 0.0) if op[1] == wanted[1] else _transposed(device, b, 0.0)
     result, layout = out, None if aliased else admitted(out)
     if layout is None:
         result, layout = padded_copy(out, 0.0) if beta else padded_empty(out.shape, out)
-
-    flags, bias_step, residual_layout, ends = ACTIVATIONS[activation], 0, ABSENT, None
+    offsets, bias_step = bias, 0
     if bias is not None:
-        if n > 1 and bias.stride(-1) != 1:
-            bias = torch.empty(bias.shape, dtype=dtype, device=place).copy_(bias)
-        flags, bias_step = flags | routes.HAS_BIAS, bias.stride(0) if bias.ndim == 2 else 0
-    if residual is not None:
-        flags, (residual, residual_layout) = flags | RESIDUAL_OPS[residual_op], admit(residual, 0.0)
-    if row_counts is not None:
-        flags, ends = flags | routes.GROUPED, row_counts.long().clamp(0, m).cumsum(0)
-    if clamp:
-        flags |= routes.CLAMP
-    if out_dtype is not dtype:
-        flags |= routes.WIDE
+        offsets = torch.empty(bias.shape, dtype=dtype, device=place).copy_(bias) if bias.stride(-1) != 1 else bias
+        bias_step = offsets.stride(0) if bias.ndim == 2 else 0
+    residual, residual_layout = (None, ABSENT) if residual is None else admit(residual, 0.0)
+    ends = None if row_counts is None else row_counts.long().clamp(0, m).cumsum(0)
 
-    a_start, b_start, start = a.data_ptr() if k else 0, b.data_ptr() if k else 0, result.data_ptr()
-    maps: tuple[bytes, ...] = ()
-    if on_hopper:
-        grid, itemsize, a_box, b_box, out_box = hopper.plan(route, device, m, n, batches, grouped)
-        maps = (
-            hopper.tensor_map(device.index, a_start, a_layout, itemsize, a_box),
-            hopper.tensor_map(device.index, b_start, b_layout, itemsize, b_box),
-            hopper.tensor_map(device.index, start, layout, itemsize, out_box if out_dtype is dtype else 0),
-        )
+    flags = _flags(options, dtype, bias is not None, residual is not None, grouped)
+    if plan:
+        flags |= plan.flags
+        grid, maps = plan.grid, plan.encoders(a_layout, b_layout, layout if out_dtype is dtype else ABSENT)
     else:
-        grid = grid_of(hopper.row_tiles(m, route.tile["m"], batches, grouped) * ceil_div(n, route.tile["n"]))
-    low, high = clamp or (0.0, 0.0)
-    launch(
-        route, device, grid, *maps,
-        a_start, b_start, address(bias), address(residual), start, address(ends),
-        a_layout.stride, b_layout.stride, residual_layout.stride, layout.stride,
-        a_layout.step, b_layout.step, bias_step, residual_layout.step, layout.step,
-        m, n, k, batches, flags, alpha, beta, low, high,
-    )  # fmt: skip
+        grid, maps = grid_of(row_tiles(m, route.tile["m"], batches, grouped) * ceil_div(n, route.tile["n"])), None
+    scalars = (
+        *(a_layout.stride, b_layout.stride, residual_layout.stride, layout.stride),
+        *(a_layout.step, b_layout.step, bias_step, residual_layout.step, layout.step),
+        *(m, n, k, batches, flags, alpha, beta, *(clamp or (0.0, 0.0))),
+    )
+    run = Call(route, device, grid, maps, scalars)
+    factors = (left.data_ptr(), right.data_ptr()) if k else (0, 0)
+    run(*factors, address(offsets), address(residual), result.data_ptr(), address(ends))
     if result is not out:
         out.copy_(result[..., :n])
-    return out
+    return out, run if k and left is a and right is b and offsets is bias and result is out else None
+
+
+def _flags(options: Options, dtype: torch.dtype, has_bias: bool, has_residual: bool, grouped: bool) -> int:
+    return (
+        ACTIVATIONS[options.activation]
+        | routes.HAS_BIAS * has_bias
+        | routes.CLAMP * (options.clamp is not None)
+        | RESIDUAL_OPS[options.residual_op] * has_residual
+        | routes.WIDE * (options.out_dtype is not dtype)
+        | routes.GROUPED * grouped
+    )
 
 
 def _transposed(device: Device, matrix: torch.Tensor, fill: float) -> tuple[torch.Tensor, Layout]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..runtime.abi import TENSOR_MAP, Arg, args
 from ..runtime.route import CudaSource, Route, TritonSource
-from ..runtime.targets import AMD, CDNA, HOPPER, NVIDIA, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
+from ..runtime.targets import AMD, CDNA, HOPPER, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
 
 SLOT, TRANSPOSE = "gemm.product", "gemm.transpose"
 OPS = ("nn", "tn", "nt")
@@ -15,8 +15,8 @@ HALF = ("bf16", "fp16")
 # Kernels read and write matrices in vectors of this many bytes.
 VECTOR_BYTES = 16
 
-# The bits of the `flags` argument. WIDE is a float32 result of half inputs.
-HAS_BIAS, RELU, GELU, SILU, CLAMP, ADD, MULTIPLY, WIDE, GROUPED = (1 << bit for bit in range(9))
+# The bits of the `flags` argument. WIDE is a float32 result of half inputs, and STREAMED a b that L2 need not keep.
+HAS_BIAS, RELU, GELU, SILU, CLAMP, ADD, MULTIPLY, WIDE, GROUPED, STREAMED = (1 << bit for bit in range(10))
 
 
 class Tile(NamedTuple):
@@ -82,7 +82,8 @@ def _cuda_exact(op: str, tile: Tile) -> Route:
         admits={"dtype": "fp32", "op": op, "precision": "exact"},
         source=CudaSource("gemm_exact.cu", "gemm_exact", defines, threads=128),
         args=_arguments("fp32"),
-        targets=NVIDIA,
+        targets=NVIDIA_BUT_HOPPER,
+        twin_on=HOPPER,
         tile=tile._asdict(),
     )
 
@@ -107,11 +108,10 @@ class Shape(NamedTuple):
     m: int
     n: int
     depth: int = 1
-    cluster: tuple[int, int] = (1, 1)
+    cluster: int = 1
     out_buffers: int = 0
     resident: int = 1  # thread blocks that share a multiprocessor
     grid: tuple[int, int] | None = None  # of the threads that add exact sums
-    tag: str = ""
 
 
 SHAPES: dict[str, Shape] = {}
@@ -133,11 +133,11 @@ def _hopper(kind: str, op: str | None, shape: Shape) -> Route:
         **{"BF16": int(dtype == "bf16"), "INPUT_BYTES": size},
         **{"A_ACROSS_K": int(op == "tn"), "B_ACROSS_K": int(op in ("nn", "tn"))},
         **{"TILE_M": shape.m, "TILE_N": shape.n, "DEPTH": shape.depth, "STAGES": stages},
-        **{"CLUSTER_M": shape.cluster[0], "CLUSTER_N": shape.cluster[1], "OUT_BUFFERS": shape.out_buffers},
+        **{"CLUSTER": shape.cluster, "OUT_BUFFERS": shape.out_buffers},
         **{"THREADS": threads, "CONSUMERS": consumers, "ACROSS": shape.grid[1] if shape.grid else 0},
         **{"RESIDENT": shape.resident, "SHARED_BYTES": shared},
     }
-    name = "_".join(filter(None, ("gemm_hopper", kind, op, f"{shape.m}x{shape.n}{shape.tag}")))
+    name = "_".join(filter(None, ("gemm_hopper", kind, op, f"{shape.m}x{shape.n}")))
     SHAPES[name] = shape
     return Route(
         name=name,
@@ -168,32 +168,35 @@ def _transpose(side: int) -> Route:
     )
 
 
-S = Shape
-_BIG = S(128, 256, 1, (2, 1), 2)
-_NT = (
-    _BIG, S(128, 256, 1, (2, 1), 4, tag="o4"), S(128, 256, 1, (1, 2), 2, tag="c12"), S(128, 208, 1, (2, 1), 3),
-    S(128, 192, 1, (2, 1), 2), S(128, 176, 1, (2, 1), 2), S(128, 128, 1, (2, 1), 2), S(128, 128, 1, (1, 1), 2, tag="c11"),
-    S(64, 80, 2, (2, 1)), S(64, 80, 2, (2, 2), tag="c22"), S(64, 80, 2, tag="c11"), S(128, 48, 2, (1, 2)), S(64, 128, 1, (2, 1), 2),
-    S(64, 32, 4), S(16, 24, 4), S(16, 32, 4, resident=2), S(16, 48, 2, resident=2), S(16, 88, 2),
-)
-_TF32 = (
-    _BIG, S(128, 208, 1, (2, 1), 3), S(128, 176, 1, (2, 1), 2), S(128, 128, 1, (2, 1), 2), S(64, 80, 2, (2, 1)),
-    S(16, 24, 4), S(16, 88, 2),
-)
-_EXACT = (
-    S(128, 256, grid=(16, 16)), S(128, 128, grid=(16, 16)), S(128, 88, grid=(32, 8)), S(128, 88, grid=(16, 8), tag='r8', resident=2), S(256, 88, grid=(32, 8)), S(128, 176, grid=(16, 16)), S(64, 80, 2, grid=(8, 16), tag='r8'), S(256, 128, grid=(16, 16)), S(64, 80, 2, grid=(16, 8)),
-    S(64, 80, 2, grid=(16, 16), tag="t256"), S(16, 32, 4, grid=(8, 16), resident=2), S(16, 24, 4, grid=(16, 8)), S(16, 96, 2, grid=(8, 16)),
-    S(16, 48, 2, grid=(8, 8), resident=2), S(4, 24, 4, grid=(4, 24), resident=2), S(4, 96, 2, grid=(4, 48)),
+def _paired(n: int, out_buffers: int) -> Shape:
+    """Two blocks, one above the other, share their lines of b. A buffer for `out` may cost the ring a stage."""
+    return Shape(128, n, cluster=2, out_buffers=out_buffers)
+
+
+_NARROW = (Shape(64, 80, depth=2), Shape(64, 48, depth=2), Shape(64, 24, depth=2))
+_HALF_SHAPES = {
+    "nt": (
+        *(_paired(n, buffers) for n, buffers in ((256, 2), (208, 1), (192, 1), (144, 1), (128, 2))),
+        Shape(64, 96, cluster=4, out_buffers=1),
+        *_NARROW,
+    ),
+    "nn": (_paired(256, 2), _paired(192, 1), _paired(128, 2), Shape(64, 64, depth=2)),
+    "tn": (_paired(256, 2), _paired(192, 1), _paired(128, 2), Shape(64, 128, out_buffers=2)),
+}
+_TF32_SHAPES = (_paired(256, 2), _paired(192, 1), _paired(128, 2), *_NARROW[:2])
+_EXACT_SHAPES = (
+    Shape(128, 128, grid=(16, 16)),
+    Shape(128, 176, grid=(16, 16)),
+    Shape(64, 80, depth=2, grid=(8, 16)),
+    Shape(64, 40, depth=2, grid=(16, 8)),
+    Shape(16, 32, depth=4, resident=2, grid=(8, 16)),
+    Shape(4, 24, depth=4, resident=2, grid=(4, 24)),
 )
 
 ROUTES: tuple[Route, ...] = (
-    *(_hopper("bf16", "nt", shape) for shape in _NT),
-    _hopper("fp16", "nt", _BIG),
-    *(_hopper("bf16", op, shape) for op in ("nn", "tn") for shape in (_BIG, S(128, 128, 1, (2, 1), 2))),
-    _hopper("bf16", "nn", S(16, 64, 2)),
-    _hopper("bf16", "tn", S(64, 64, 2)),
-    *(_hopper("tf32", None, shape) for shape in _TF32),
-    *(_hopper("fp32", None, shape) for shape in _EXACT),
+    *(_hopper(dtype, op, shape) for dtype in HALF for op in OPS for shape in _HALF_SHAPES[op]),
+    *(_hopper("tf32", None, shape) for shape in _TF32_SHAPES),
+    *(_hopper("fp32", None, shape) for shape in _EXACT_SHAPES),
     _transpose(64),
     *_dot("nvidia", HALF, "native", NVIDIA_BUT_HOPPER, Tile(128, 128, 64), warps=8, stages=3),
     *_dot("nvidia", ("fp32",), "tf32", NVIDIA_BUT_HOPPER, Tile(128, 128, 32), warps=8, stages=3),

@@ -8,8 +8,13 @@ from typing import Any
 from ..runtime.device import Device
 from ..runtime.route import Route
 from ..runtime.tensors import ceil_div
-from .routes import SHAPES, SLOT
+from .routes import SHAPES, SLOT, Shape
 from .tuned import TUNED
+
+
+def row_tiles(m: int, height: int, batches: int, grouped: bool) -> int:
+    """Each group after the first may start a tile early."""
+    return ceil_div(m, height) + batches - 1 if grouped else ceil_div(m, height) * batches
 
 
 def choose(device: Device, candidates: Sequence[Route], request: Mapping[str, Any]) -> Route:
@@ -23,14 +28,32 @@ def choose(device: Device, candidates: Sequence[Route], request: Mapping[str, An
             return by_name[name]
     if candidates[0].name not in SHAPES:
         return candidates[0]
-    return min(
-        candidates, key=lambda route: cycles(route, device.processors, request) if route.name in SHAPES else 1e30
-    )
+    return min(candidates, key=lambda route: cycles(route, device.processors, request))
+
+
+def count_clusters(shape: Shape, m: int, n: int, batches: int, grouped: bool = False) -> int:
+    return row_tiles(m, shape.cluster * shape.m, batches, grouped) * ceil_div(n, shape.n)
+
+
+def room_for_clusters(shape: Shape, processors: int) -> int:
+    """A cluster lies within one of the GPU's sections. They hold whole pairs, but larger clusters leave gaps."""
+    return max(1, (processors if shape.cluster <= 2 else processors * 7 // 8) // shape.cluster)
 
 
 def cycles(route: Route, processors: int, request: Mapping[str, Any]) -> float:
+    """Roughly what the busiest multiprocessor spends. The constants were fitted on an H100."""
     shape = SHAPES[route.name]
-    down, across = shape.cluster
-    tiles = request["batches"] * ceil_div(request["m"], down * shape.m) * ceil_div(request["n"], across * shape.n)
-    waves = ceil_div(tiles * down * across, processors)
-    return waves * max(max(shape.m, 64) * shape.n / 32, 2.5 * (shape.m + shape.n))
+    clusters = count_clusters(shape, request["m"], request["n"], request["batches"])
+    waves = ceil_div(clusters, room_for_clusters(shape, processors))
+    # For one block, which is 128 bytes of each line's terms.
+    lines = min(request["m"], shape.m) + shape.n / shape.cluster
+    fetching = 20 + 1.7 * lines
+    contention = 0.37 * lines * clusters * shape.cluster / processors
+    if shape.grid:
+        rows, columns = shape.m // shape.grid[0], shape.n // shape.grid[1]
+        adding = shape.m * shape.n / 4 * (1 + 2.6 / rows / columns + 0.5 / columns)
+    else:
+        adding = shape.m * shape.n / 32
+    blocks = ceil_div(request["k"], route.tile["k"] // shape.depth)
+    finishing = 540 + 0.076 * shape.m * shape.n
+    return blocks * (waves * max(adding, fetching) + contention) + waves * finishing

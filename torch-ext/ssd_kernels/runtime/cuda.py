@@ -107,13 +107,12 @@ def encode_tensor_map(
     byte_strides: tuple[int, ...],
     box: tuple[int, ...],
     element_bytes: int = 2,
-    fetch_bytes: int = 128,
 ) -> bytes:
     """A tensor map, innermost axis first, with the 128-byte swizzle and zero fill.
 
-    `byte_strides` leaves out the innermost axis, which is contiguous. L2 fetches `fetch_bytes` at a time.
+    `byte_strides` leaves out the innermost axis, which is contiguous.
     """
-    kind, rank, geometry = _map_geometry(extents, byte_strides, box, element_bytes, fetch_bytes)
+    kind, rank, geometry = _map_geometry(extents, byte_strides, box, element_bytes)
     buffer = _MapBuffer()
     start = -ctypes.addressof(buffer) % 64
     arguments = byref(buffer, start), kind, rank, c_void_p(address), *geometry
@@ -128,12 +127,12 @@ _MapBuffer = ctypes.c_char * (128 + 64)
 
 @functools.lru_cache(maxsize=4096)
 def _map_geometry(
-    extents: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...], element_bytes: int, fetch_bytes: int
+    extents: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...], element_bytes: int
 ) -> tuple[int, int, tuple[Any, ...]]:
     """Making these arrays takes longer than the driver takes to encode them."""
-    unsigned, promotion = {2: 1, 4: 2}[element_bytes], {128: 2, 256: 3}[fetch_bytes]
-    no_interleave, swizzle_128, fill_zero = 0, 3, 0
+    unsigned = {2: 1, 4: 2}[element_bytes]
+    no_interleave, swizzle_128, promote_128, fill_zero = 0, 3, 2, 0
     rank = len(extents)
     sizes = (c_uint64 * rank)(*extents), (c_uint64 * (rank - 1))(*byte_strides)
     steps = (c_uint32 * rank)(*box), (c_uint32 * rank)(*[1] * rank)
-    return unsigned, rank, (*sizes, *steps, no_interleave, swizzle_128, promotion, fill_zero)
+    return unsigned, rank, (*sizes, *steps, no_interleave, swizzle_128, promote_128, fill_zero)

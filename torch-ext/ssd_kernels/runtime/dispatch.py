@@ -13,6 +13,7 @@ from .route import Route, TritonSource
 
 # By slot. Process-wide, because autograd runs a backward pass in threads of its own.
 _forced: dict[str, Route] = {}
+_blocks: dict[object, Route] = {}
 
 Choose = Callable[[Device, Sequence[Route], Mapping[str, Any]], Route]
 
@@ -87,10 +88,17 @@ def is_forcing() -> bool:
 
 @contextlib.contextmanager
 def forced(route: Route) -> Iterator[None]:
-    before = dict(_forced)
+    """Blocks in different threads may end in any order. The latest that is still open holds a slot."""
+    block = object()
+    _blocks[block] = route
     _forced.update(dict.fromkeys(route.slots, route))
     try:
         yield
     finally:
-        _forced.clear()
-        _forced.update(before)
+        del _blocks[block]
+        for slot in route.slots:
+            remaining = [other for other in list(_blocks.values()) if slot in other.slots]
+            if remaining:
+                _forced[slot] = remaining[-1]
+            else:
+                _forced.pop(slot, None)
