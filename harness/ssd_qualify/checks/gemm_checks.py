@@ -166,7 +166,9 @@ def layouts(trial: Trial, op: str, precision: str, shapes: list[Shape]) -> None:
             result = gemm.verified(product, layout)
             if op != "tn":
                 trial.expect_same("depends on the layout", result, dense)
-        gemm.verified(replace(product, a=product.a[:1].expand_as(product.a), b=product.b[:1].expand_as(product.b)))
+        # Every result shares one sum, so the rounding of TF32 operands would not average out. bf16 values have none.
+        a, b = (factor[:1].bfloat16().to(factor.dtype).expand_as(factor) for factor in (product.a, product.b))
+        gemm.verified(replace(product, a=a, b=b))
 
 
 def row_invariance(trial: Trial, op: str, precision: str, rows: list[int], n: int, depths: list[int]) -> None:
