@@ -30,7 +30,9 @@ struct Raw {
         "@single ld.global.nc.u32 %0, [%1];\n@half ld.global.nc.u16 %0, [%1];\n}"
         : "+r"(bits) : "l"(static_cast<const char*>(tensor) + at * (kind == FP32 ? 4 : 2)), "r"(int(kind)));
   }
-  DEVICE float value() const { return kind == FP32 ? __uint_as_float(bits) : kind == BFLOAT16 ? from_bf16(bits) : from_fp16(bits); }
+  DEVICE float value() const {
+    return kind == FP32 ? __uint_as_float(bits) : kind == BFLOAT16 ? from_bf16(bits) : from_fp16(bits);
+  }
 };
 
 DEVICE void store_any(void* tensor, Kind kind, i64 at, float value) {

@@ -89,7 +89,9 @@ extern "C" __global__ void __launch_bounds__(128, 3) ssd_pairs_hopper(
     }
 
     Accumulator total = {};
-    const auto sums_of = [&](int step, int slot) { return sums + (i64(first_lane + step) * (TILES + 2) + slot) * tokens; };
+    const auto sums_of = [&](int step, int slot) {
+      return sums + (i64(first_lane + step) * (TILES + 2) + slot) * tokens;
+    };
     int head = first_lane / shape.parts(), channel = 0;  // of the next lane to request
     copies.run(
         shape.lanes_per_group(),
