@@ -6,6 +6,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+# Two bits that tell a kernel the dtype of a tensor that it takes in any, as "*i16". 0 is an absent one.
+KINDS = {"fp32": 1, "bf16": 2, "fp16": 3}
+
 TENSOR_MAP = "tensormap"
 _CODES = {"i32": "i", "i64": "q", "fp32": "f", TENSOR_MAP: "128s"}
 

@@ -27,8 +27,18 @@ class Device:
 overridden: list[object] = []
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether plain PyTorch serves a call on this tensor. The GPU variants never let it, so as to hide no mistake."""
+    return tensor.is_cpu and _has_plain_path()
+
+
+def _has_plain_path() -> bool:
+    backend = manifest.backend()
+    return backend == "cpu" or (backend is None and not INTERPRETING)
+
+
 def require_gpu(name: str, tensor: torch.Tensor) -> None:
-    if not tensor.is_cuda and not ((INTERPRETING or overridden) and tensor.is_cpu):
+    if not tensor.is_cuda and not (tensor.is_cpu and (INTERPRETING or overridden or _has_plain_path())):
         raise _no_gpu(name, tensor.device)
 
 

@@ -23,6 +23,11 @@ def _manifest() -> dict[str, Any]:
     return manifest
 
 
+def backend() -> str | None:
+    """The variant's, or None in a source checkout."""
+    return _manifest().get("backend")
+
+
 def has_target(target: str) -> bool:
     return target in _manifest()["targets"]
 

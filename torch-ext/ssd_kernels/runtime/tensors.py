@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from .abi import KINDS
+
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_KINDS = {dtype: KINDS[name] for dtype, name in DTYPE_NAMES.items()}
 
 # Kernels read rows in vectors of this many elements.
 VECTOR = 8
@@ -23,6 +26,36 @@ def check_tensor(name: str, value: object, device: torch.device | None = None) -
 def check_float(name: str, tensor: torch.Tensor) -> None:
     if tensor.dtype not in DTYPE_NAMES:
         raise ValueError(f"{name} is {tensor.dtype}, but must be float32, bfloat16 or float16")
+
+
+def check_integers(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} is {tensor.dtype}, but must be int32 or int64")
+
+
+def check_shape(name: str, tensor: torch.Tensor, meaning: str, *allowed: tuple[int, ...]) -> None:
+    for shape in allowed:
+        if tensor.shape == shape:
+            return
+    wanted = " or ".join(str(tuple(shape)) for shape in allowed)
+    raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}: {wanted}")
+
+
+def check_rank(name: str, tensor: torch.Tensor, rank: int, meaning: str) -> None:
+    if tensor.dim() != rank:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}")
+
+
+def kind(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else _KINDS[tensor.dtype]
+
+
+def padded(width: int) -> int:
+    return ceil_div(width, VECTOR) * VECTOR
+
+
+def dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from .abi import KINDS
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_FP32 = tl.constexpr(KINDS["fp32"])
+_BF16 = tl.constexpr(KINDS["bf16"])
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -43,3 +48,54 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, PRECISION: tl.conste
     else:
         result = tl.dot(a, b, accumulator, input_precision=PRECISION)
     return result
+
+
+@triton.jit
+def given(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def kind_of(flags: tl.tensor, POSITION: tl.constexpr) -> tl.tensor:
+    return (flags >> POSITION) & 3
+
+
+@triton.jit
+def load_any(pointer: tl.tensor, kind: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load as float32 from a tensor of the given kind. Masked elements, and an absent tensor's, are 0."""
+    single = tl.load(pointer.to(tl.pointer_type(tl.float32)) + offsets, mask & (kind == _FP32), other=0.0)
+    bits = tl.load(pointer + offsets, mask & (kind > _FP32), other=0)
+    half = tl.where(kind == _BF16, widen(bits.to(tl.bfloat16, bitcast=True)), widen(bits.to(tl.float16, bitcast=True)))
+    return tl.where(kind == _FP32, single, half)
+
+
+@triton.jit
+def store_any(pointer: tl.tensor, kind: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer.to(tl.pointer_type(tl.float32)) + offsets, value, mask & (kind == _FP32))
+    as_bf16 = narrow(value, tl.bfloat16).to(tl.int16, bitcast=True)
+    as_fp16 = narrow(value, tl.float16).to(tl.int16, bitcast=True)
+    tl.store(pointer + offsets, tl.where(kind == _BF16, as_bf16, as_fp16), mask & (kind > _FP32))
+
+
+@triton.jit
+def load_integers(pointer: tl.tensor, index: tl.tensor, mask: tl.tensor, words: tl.tensor) -> tl.tensor:
+    """Load as int64 from a tensor of `words` int32 an element. Masked elements are 0, as are all if `words` is."""
+    single = tl.load(pointer + index, mask & (words == 1), other=0)
+    double = tl.load(pointer.to(tl.pointer_type(tl.int64)) + index, mask & (words == 2), other=0)
+    return single.to(tl.int64) + double
+
+
+@triton.jit
+def sigmoid(value: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp2(value * -LOG2_E))
+
+
+@triton.jit
+def softplus(value: tl.tensor) -> tl.tensor:
+    """log(1 + e) would lose a small e, so this sums 2·atanh(e / (2 + e))."""
+    e = tl.exp2(tl.abs(value) * -LOG2_E)
+    s = e / (2.0 + e)
+    series = tl.zeros_like(s)
+    for odd in tl.static_range(15, 0, -2):
+        series = tl.fma(series, s * s, 2.0 / odd)
+    return tl.fma(series, s, tl.where(value > 0, value, 0.0))

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ..runtime.launcher import address
-from ..runtime.tensors import ceil_div
+from ..runtime.tensors import ceil_div, padded
 from . import routes
-from .problem import Operand, Problem, operand_args, padded, unpadded
+from .problem import Operand, Problem, operand_args, unpadded
 from .routes import CHUNK, LANE, TILES
 from .sweep import sweep
 from .tensor_maps import takes_maps, tensor_maps

@@ -1,9 +1,9 @@
-"""Device helpers of the scan's Triton kernels: step sizes, decays, spans and tensors of any dtype."""
+"""Device helpers of the scan's Triton kernels: step sizes, decays and spans."""
 
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import narrow, widen
+from ..runtime.triton_math import LOG2_E, given, softplus
 from . import routes
 
 BLOCK = tl.constexpr(routes.BLOCK)
@@ -18,17 +18,9 @@ BIAS_KIND = tl.constexpr(routes.BIAS_KIND)
 SOFTPLUS = tl.constexpr(routes.SOFTPLUS)
 D_PER_CHANNEL = tl.constexpr(routes.D_PER_CHANNEL)
 REVERSE = tl.constexpr(routes.REVERSE)
-LOG2_E = tl.constexpr(1.4426950408889634)
-_FP32 = tl.constexpr(routes.KINDS["fp32"])
-_BF16 = tl.constexpr(routes.KINDS["bf16"])
 
 Pair = tuple[tl.tensor, tl.tensor]
 Span = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
-
-
-@triton.jit
-def given(pointer: tl.tensor) -> tl.tensor:
-    return pointer.to(tl.int64) != 0
 
 
 @triton.jit
@@ -38,41 +30,8 @@ def padded(width: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kind_of(flags: tl.tensor, POSITION: tl.constexpr) -> tl.tensor:
-    return (flags >> POSITION) & 3
-
-
-@triton.jit
-def load_any(pointer: tl.tensor, kind: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load as float32 from a tensor of the given kind. Masked elements, and an absent tensor's, are 0."""
-    single = tl.load(pointer.to(tl.pointer_type(tl.float32)) + offsets, mask & (kind == _FP32), other=0.0)
-    bits = tl.load(pointer + offsets, mask & (kind > _FP32), other=0)
-    half = tl.where(kind == _BF16, widen(bits.to(tl.bfloat16, bitcast=True)), widen(bits.to(tl.float16, bitcast=True)))
-    return tl.where(kind == _FP32, single, half)
-
-
-@triton.jit
-def store_any(pointer: tl.tensor, kind: tl.tensor, offsets: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(pointer.to(tl.pointer_type(tl.float32)) + offsets, value, mask & (kind == _FP32))
-    as_bf16 = narrow(value, tl.bfloat16).to(tl.int16, bitcast=True)
-    as_fp16 = narrow(value, tl.float16).to(tl.int16, bitcast=True)
-    tl.store(pointer + offsets, tl.where(kind == _BF16, as_bf16, as_fp16), mask & (kind > _FP32))
-
-
-@triton.jit
-def sigmoid(value: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp2(value * -LOG2_E))
-
-
-@triton.jit
 def activated(value: tl.tensor, flags: tl.tensor) -> tl.tensor:
-    """softplus(value) if it is asked for. log(1 + e) would lose a small e, so this sums 2·atanh(e / (2 + e))."""
-    e = tl.exp2(tl.abs(value) * -LOG2_E)
-    s = e / (2.0 + e)
-    series = tl.zeros_like(s)
-    for odd in tl.static_range(15, 0, -2):
-        series = tl.fma(series, s * s, 2.0 / odd)
-    return tl.where((flags & SOFTPLUS) != 0, tl.fma(series, s, tl.where(value > 0, value, 0.0)), value)
+    return tl.where((flags & SOFTPLUS) != 0, softplus(value), value)
 
 
 @triton.jit

@@ -8,8 +8,9 @@ of c keep their precision after a steep token.
 import triton
 import triton.language as tl
 
+from ..runtime.triton_math import kind_of, load_any
 from . import common_kernels as common
-from .common_kernels import BLOCK, CHUNK, TILES, kind_of, load_any
+from .common_kernels import BLOCK, CHUNK, TILES
 
 
 @triton.jit

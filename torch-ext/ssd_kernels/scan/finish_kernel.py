@@ -14,9 +14,9 @@ totals: (3, heads, windows) receives each window's share of dA, d(dt_bias) and d
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import widen
+from ..runtime.triton_math import kind_of, load_any, sigmoid, store_any, widen
 from . import common_kernels as common
-from .common_kernels import BLOCK, CHUNK, LANE, TILES, kind_of, load_any
+from .common_kernels import BLOCK, CHUNK, LANE, TILES
 
 
 @triton.jit
@@ -90,9 +90,9 @@ def ssd_finish(
         self_score = tl.load(self_scores + head // (heads // groups) * tokens + token, live, other=0.0)
         d_step = (columns + diagonal * self_score + leaving) + rate * d_log_decay
         unclamped = common.activated(raw, flags)
-        d_raw = tl.where((flags & common.SOFTPLUS) != 0, d_step * common.sigmoid(raw), d_step)
+        d_raw = tl.where((flags & common.SOFTPLUS) != 0, d_step * sigmoid(raw), d_step)
         d_raw = tl.where(~live | (unclamped < dt_min) | (unclamped > dt_max), 0.0, d_raw)
-        common.store_any(d_dt, kind_of(flags, common.DT_KIND), token.to(tl.int64) * heads + head, d_raw, live)
+        store_any(d_dt, kind_of(flags, common.DT_KIND), token.to(tl.int64) * heads + head, d_raw, live)
         d_rate += step * d_log_decay
         d_shift += d_raw
         d_skip += diagonal

@@ -9,9 +9,9 @@ d_skip: (windows, heads, headdim) receives each window's share of dD, if given.
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import narrow, widen
+from ..runtime.triton_math import given, narrow, sigmoid, widen
 from . import common_kernels as common
-from .common_kernels import CHUNK, LANE, given
+from .common_kernels import CHUNK, LANE
 
 
 @triton.jit
@@ -38,8 +38,8 @@ def ssd_gate(
         if given(z):
             gate = widen(tl.load(z + row * z_row + token * z_token + head * z_head + p[None, :], inside, other=0.0))
             at = (flat.to(tl.int64) * heads + head) * width + p[None, :]
-            y, opened = widen(tl.load(y_then_dz + at, inside, other=0.0)), common.sigmoid(gate)
-            slope = opened * (1.0 + gate * common.sigmoid(-gate))
+            y, opened = widen(tl.load(y_then_dz + at, inside, other=0.0)), sigmoid(gate)
+            slope = opened * (1.0 + gate * sigmoid(-gate))
             tl.store(y_then_dz + at, narrow(gradient * y * slope, dtype), inside)
             gradient *= gate * opened
             tl.store(dy + at, narrow(gradient, dtype), inside)

@@ -10,23 +10,10 @@ from ..runtime.device import device_of
 from ..runtime.dispatch import Selector
 from ..runtime.launcher import address, launch
 from ..runtime.route import Route
-from ..runtime.tensors import DTYPE_NAMES, VECTOR, ceil_div
+from ..runtime.tensors import DTYPE_NAMES, VECTOR, ceil_div, dense, kind, padded
 from . import routes
 
 _select = Selector(routes.ROUTES)
-_KINDS = {dtype: routes.KINDS[name] for dtype, name in DTYPE_NAMES.items()}
-
-
-def kind(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else _KINDS[tensor.dtype]
-
-
-def padded(width: int) -> int:
-    return ceil_div(width, VECTOR) * VECTOR
-
-
-def dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 class Operand:

@@ -19,8 +19,7 @@ MAX_SEGMENTS = 6  # that Hopper's sweeps cut a sequence into, to keep idle proce
 # A token's decay is at least 2**this, which is 0 in float32. Sums of logarithms then keep their precision.
 MIN_LOG2_DECAY = -150.0
 
-# Small tensors are read in whichever dtype they have. `flags` holds two bits for each, at these positions.
-KINDS = {"fp32": 1, "bf16": 2, "fp16": 3}  # 0: absent
+# Small tensors are read in whichever dtype they have. `flags` holds the kind of each, at these positions.
 DT_KIND, A_KIND, D_KIND, BIAS_KIND, INITIAL_KIND, VARLEN_KIND = range(0, 12, 2)
 SOFTPLUS, D_PER_CHANNEL, REVERSE, GATED = (1 << bit for bit in range(12, 16))
 

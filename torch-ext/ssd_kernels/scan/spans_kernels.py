@@ -13,12 +13,7 @@ Spans are in order and cover every token once, whatever the input held, so no ot
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _load_marks(marks: tl.tensor, index: tl.tensor, mask: tl.tensor, words: tl.tensor) -> tl.tensor:
-    single = tl.load(marks + index, mask & (words == 1), other=0)
-    double = tl.load(marks.to(tl.pointer_type(tl.int64)) + index, mask & (words == 2), other=0)
-    return single.to(tl.int64) + double
+from ..runtime.triton_math import load_integers
 
 
 @triton.jit
@@ -45,7 +40,7 @@ def ssd_spans_from_offsets(
     for first in range(0, sequences + 1, TILE):
         index = first + tl.arange(0, TILE)
         live = index <= sequences
-        offset = tl.minimum(tl.maximum(_load_marks(marks, index, live, words), reached), length).to(tl.int32)
+        offset = tl.minimum(tl.maximum(load_integers(marks, index, live, words), reached), length).to(tl.int32)
         offset = tl.associative_scan(offset, 0, _larger)
         reached = tl.max(offset)
         entry = spans + 4 * (index.to(tl.int64) + 2)
@@ -70,9 +65,9 @@ def ssd_spans_from_labels(
         live = token < batch * length
         row = token // length
         opens_row, closes_row = token == row * length, token + 1 == (row + 1) * length
-        label = _load_marks(marks, token, live, words)
-        opens = live & (opens_row | (label != _load_marks(marks, token - 1, live & ~opens_row, words)))
-        closes = live & (closes_row | (label != _load_marks(marks, token + 1, live & ~closes_row, words)))
+        label = load_integers(marks, token, live, words)
+        opens = live & (opens_row | (label != load_integers(marks, token - 1, live & ~opens_row, words)))
+        closes = live & (closes_row | (label != load_integers(marks, token + 1, live & ~closes_row, words)))
         opened = count + tl.cumsum(opens.to(tl.int32), 0)
         count = tl.max(opened)
         entry = spans + 4 * opened.to(tl.int64)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..runtime.launcher import address
-from ..runtime.tensors import ceil_div
+from ..runtime.tensors import ceil_div, dense, kind
 from . import routes
-from .problem import Operand, Problem, dense, kind, operand_args
+from .problem import Operand, Problem, operand_args
 from .tensor_maps import takes_maps, tensor_maps
 
 # Triton programs stride over the work too, since only the GPU knows how many spans `seq_idx` marks.

@@ -22,9 +22,9 @@ Sums over tokens go TERMS at a time, because a product without matrix units hold
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import dot, narrow, widen
+from ..runtime.triton_math import dot, given, kind_of, load_any, narrow, sigmoid, widen
 from . import common_kernels as common
-from .common_kernels import BLOCK, CHUNK, given, kind_of, load_any
+from .common_kernels import BLOCK, CHUNK
 
 _TF32_MAX = tl.constexpr((2 - 2**-10) * 2.0**127)
 
@@ -126,7 +126,7 @@ def ssd_sweep(
 
             if given(gate):
                 z = widen(_tile(own_gate, gate_token, i, end, p, width))
-                y *= z * common.sigmoid(z)
+                y *= z * sigmoid(z)
             # The sign of a zero could otherwise depend on later tokens, through their masked products.
             y = tl.where(y == 0, 0.0, y)
             out_at = (i.to(tl.int64) * heads + head)[:, None] * width + p[None, :]

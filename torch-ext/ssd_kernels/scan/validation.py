@@ -7,26 +7,13 @@ import math
 import torch
 
 from ..runtime.device import require_gpu
-from ..runtime.tensors import check_float, check_tensor
+from ..runtime.tensors import check_float, check_integers, check_rank, check_shape, check_tensor
 from .routes import MAX_DSTATE
 
 # Kernels count tokens, and tokens times heads, in 32 bits. Addresses are 64-bit.
 MAX_TOKEN_HEADS = 2**31 - 2**16
 MAX_HEADDIM = 2**16
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-
-
-def _check_shape(name: str, tensor: torch.Tensor, meaning: str, *allowed: tuple[int, ...]) -> None:
-    for shape in allowed:
-        if tensor.shape == shape:
-            return
-    wanted = " or ".join(str(tuple(shape)) for shape in allowed)
-    raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}: {wanted}")
-
-
-def _check_rank(name: str, tensor: torch.Tensor, rank: int, meaning: str) -> None:
-    if tensor.dim() != rank:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}")
 
 
 def check_tensors(
@@ -56,17 +43,16 @@ def check_tensors(
     for name, marks in (("seq_idx", seq_idx), ("cu_seqlens", cu_seqlens)):
         if marks is not None:
             check_tensor(name, marks, device)
-            if marks.dtype not in (torch.int32, torch.int64):
-                raise ValueError(f"{name} is {marks.dtype}, but must be int32 or int64")
+            check_integers(name, marks)
 
-    _check_rank("x", x, 4, "(batch, length, heads, headdim)")
-    _check_rank("B", B, 4, "(batch, length, groups, dstate)")
+    check_rank("x", x, 4, "(batch, length, heads, headdim)")
+    check_rank("B", B, 4, "(batch, length, groups, dstate)")
     batch, length, heads, headdim = x.shape
     _, _, groups, dstate = B.shape
-    _check_shape("dt", dt, "(batch, length, heads)", (batch, length, heads))
-    _check_shape("A", A, "(heads,)", (heads,))
-    _check_shape("B", B, "(batch, length, groups, dstate)", (batch, length, groups, dstate))
-    _check_shape("C", C, "that of B", (batch, length, groups, dstate))
+    check_shape("dt", dt, "(batch, length, heads)", (batch, length, heads))
+    check_shape("A", A, "(heads,)", (heads,))
+    check_shape("B", B, "(batch, length, groups, dstate)", (batch, length, groups, dstate))
+    check_shape("C", C, "that of B", (batch, length, groups, dstate))
     if groups == 0 or heads % groups != 0:
         raise ValueError(f"B has {groups} groups, which does not divide x's {heads} heads")
     if not 1 <= dstate <= MAX_DSTATE:
@@ -76,16 +62,16 @@ def check_tensors(
     if batch * length * heads > MAX_TOKEN_HEADS:
         raise ValueError(f"x has batch·length·heads = {batch * length * heads}, above {MAX_TOKEN_HEADS}; split it")
     if D is not None:
-        _check_shape("D", D, "(heads,) or (heads, headdim)", (heads,), (heads, headdim))
+        check_shape("D", D, "(heads,) or (heads, headdim)", (heads,), (heads, headdim))
     if z is not None:
-        _check_shape("z", z, "that of x", (batch, length, heads, headdim))
+        check_shape("z", z, "that of x", (batch, length, heads, headdim))
     if dt_bias is not None:
-        _check_shape("dt_bias", dt_bias, "(heads,)", (heads,))
+        check_shape("dt_bias", dt_bias, "(heads,)", (heads,))
     if seq_idx is not None:
-        _check_shape("seq_idx", seq_idx, "(batch, length)", (batch, length))
+        check_shape("seq_idx", seq_idx, "(batch, length)", (batch, length))
     sequences = batch
     if cu_seqlens is not None:
-        _check_rank("cu_seqlens", cu_seqlens, 1, "(sequences + 1,)")
+        check_rank("cu_seqlens", cu_seqlens, 1, "(sequences + 1,)")
         sequences = cu_seqlens.shape[0] - 1
         if sequences < 1:
             raise ValueError(f"cu_seqlens has {sequences + 1} entries, but needs at least 2: a start and an end")
@@ -95,7 +81,7 @@ def check_tensors(
         shapes = [(batch, heads, headdim, dstate)]
         if cu_seqlens is not None:
             shapes.append((sequences, heads, headdim, dstate))
-        _check_shape("initial_states", initial_states, "(batch or sequences, heads, headdim, dstate)", *shapes)
+        check_shape("initial_states", initial_states, "(batch or sequences, heads, headdim, dstate)", *shapes)
 
 
 def in_dtype_of(x: torch.Tensor, name: str, tensor: torch.Tensor) -> torch.Tensor:
