@@ -30,7 +30,7 @@ def assemble(
     """`compiled` are folders that compile_routes wrote. `general` is that table of build.toml."""
     for backend in general["backends"]:
         own = [target for target in targets if target.backend == backend]
-        if not own:
+        if not own and backend != "cpu":  # which is plain PyTorch, and has no targets
             continue
         variant = out / f"torch-{backend}"
         _copy_package(root / "torch-ext" / PACKAGE, variant)
@@ -45,7 +45,7 @@ def assemble(
             "name": general["name"],
             "version": general["version"],
             "backend": backend,
-            "toolchain": toolchain,
+            "toolchain": toolchain if own else {},
             "targets": {target.name: {**asdict(target), "triton_target": target.triton_target} for target in own},
             "routes": described,
         }
@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("settings", type=json.loads, help="JSON with general, toolchain and targets")
-    parser.add_argument("compiled", type=Path, nargs="+")
+    parser.add_argument("compiled", type=Path, nargs="*")
     given = parser.parse_args()
     known = load(given.root, "runtime.targets").TARGETS
     routes = list(load(given.root, "table").ROUTES.values())

@@ -86,7 +86,9 @@ def parse(config: dict[str, Any]) -> argparse.Namespace:
     default = [f"sm_{name.replace('.', '')}" for name in noarch["cuda_capabilities"]] + noarch["rocm_archs"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a folder; the variants in it are replaced")
-    parser.add_argument("--targets", nargs="+", choices=[*known, "all"], default=default)
+    parser.add_argument(
+        "--targets", nargs="+", choices=[*known, "all", "cpu"], default=default, help="torch-cpu is always made"
+    )
     parser.add_argument("--routes", nargs="+", default=["*"], metavar="GLOB", help="others are left out and cannot run")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     given = parser.parse_args()
@@ -124,28 +126,35 @@ def compile_with(triton: str | None, compiler: Compiler, given: argparse.Namespa
     return failed
 
 
+def versions() -> dict[str, str]:
+    return {
+        "python": platform.python_version(),
+        "triton": metadata.version("triton"),
+        **{f"triton for {name}": version for name, version in OTHER_TRITON.items()},
+        **{wheel["name"]: wheel["version"] for wheel in CUDA_WHEELS},
+    }
+
+
 def main() -> None:
     config = tomlkit.parse((ROOT / "build.toml").read_text()).unwrap()
     given = parse(config)
     targets = [load(ROOT, "runtime.targets").TARGETS[name] for name in given.targets]
     routes = select(given.routes)
     count = sum(is_built_for(route, name) for name in given.targets for route in routes)
-    if not count:
+    if targets and not count:
         sys.exit(f"no route for {', '.join(given.targets)} matches {' '.join(given.routes)}")
-    versions = {"python": platform.python_version(), "triton": metadata.version("triton")}
-    versions.update({f"triton for {name}": version for name, version in OTHER_TRITON.items()})
-    versions.update({wheel["name"]: wheel["version"] for wheel in CUDA_WHEELS})
 
     with tempfile.TemporaryDirectory() as scratch:
-        compiler = Compiler(ROOT, cuda_tools(), Path(scratch, "compiled"), CACHE / "nvrtc")
+        compiled = Path(scratch, "compiled")
         failed = []
         for triton in dict.fromkeys(OTHER_TRITON.get(name) for name in given.targets):
+            compiler = Compiler(ROOT, cuda_tools(), compiled, CACHE / "nvrtc")
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 failed += fresh.submit(compile_with, triton, compiler, given).result()
         if failed:
             sys.exit(f"{given.out} is unchanged. Could not compile: {', '.join(failed)}")
         staged = Path(scratch, "bundle")
-        assemble(ROOT, staged, [compiler.out], routes, targets, config["general"], versions)
+        assemble(ROOT, staged, [compiled], routes, targets, config["general"], versions() if targets else {})
         given.out.mkdir(parents=True, exist_ok=True)
         for backend in config["general"]["backends"]:
             if (given.out / f"torch-{backend}" / "manifest.json").exists():

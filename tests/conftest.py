@@ -65,8 +65,16 @@ def variants(bundle_path):
 
 @pytest.fixture(scope="session")
 def k(bundle_path):
-    """The variant for this torch, loaded through `kernels`."""
+    """The GPU variant for this torch, loaded through `kernels`. A CPU-only torch gets torch-cuda."""
     return _load()
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    """The torch-cpu variant, loaded through `kernels`."""
+    if not (BUNDLE / "torch-cpu").is_dir():
+        pytest.fail(f"{BUNDLE} has no torch-cpu; run `nix build`", pytrace=False)
+    return bundle.load((BUNDLE / "torch-cpu").resolve())
 
 
 @pytest.fixture(scope="session")
@@ -117,8 +125,8 @@ def _is_interpreted(item):
 
 
 def _load():
-    variants = bundle.read_variants(BUNDLE)
-    return bundle.load((variants.get(bundle.torch_backend()) or next(iter(variants.values()))).path)
+    variants = {name: variant for name, variant in bundle.read_variants(BUNDLE).items() if name != "cpu"}
+    return bundle.load((variants.get("rocm" if torch.version.hip else "cuda") or next(iter(variants.values()))).path)
 
 
 def _start_interpreter():
