@@ -1,4 +1,4 @@
-"""Publishing artifacts, and the commands that read them."""
+"""Writing artifacts, and the commands that read them."""
 
 import errno
 import html.parser
@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from qualify_support import edit_json, register
-from ssd_qualify import artifact, publish
+from ssd_qualify import artifact, outputs
 from ssd_qualify.errors import Refusal
 
 QUICK = ("--suite", "quick")
@@ -171,13 +171,13 @@ def test_bad_output_paths_are_refused(tmp_path, names, cause):
     (tmp_path / "dangling").symlink_to("nowhere")
     (tmp_path / "here").symlink_to(".")
     with pytest.raises(Refusal, match=cause):
-        publish.check_outputs(*(tmp_path / name for name in names))
+        outputs.check_outputs(*(tmp_path / name for name in names))
     assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
 @pytest.mark.parametrize(("call", "number"), [("fsync", 1), ("fsync", 2), ("fsync", 3), ("link", 1), ("link", 2)])
-def test_an_error_at_any_step_publishes_nothing(tmp_path, monkeypatch, error, call, number):
+def test_an_error_at_any_step_writes_nothing(tmp_path, monkeypatch, error, call, number):
     real, calls = getattr(os, call), []
 
     def failing(*arguments):
@@ -188,7 +188,7 @@ def test_an_error_at_any_step_publishes_nothing(tmp_path, monkeypatch, error, ca
 
     monkeypatch.setattr(os, call, failing)
     with pytest.raises(type(error)):
-        publish.publish({tmp_path / "new/folder/a": [b"a"], tmp_path / "b": [b"b"]})
+        outputs.write_outputs({tmp_path / "new/folder/a": [b"a"], tmp_path / "b": [b"b"]})
     assert not any(tmp_path.iterdir())
 
 
@@ -197,7 +197,7 @@ def test_ctrl_c_between_the_two_links_waits_for_both(tmp_path, monkeypatch):
     link = os.link
     monkeypatch.setattr(os, "link", lambda *paths: (link(*paths), signal.raise_signal(signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):
-        publish.publish({tmp_path / "a": [b"a"], tmp_path / "b": [b"b"]})
+        outputs.write_outputs({tmp_path / "a": [b"a"], tmp_path / "b": [b"b"]})
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a", "b"]
 
 
@@ -209,7 +209,7 @@ def test_a_file_that_appears_meanwhile_is_kept(tmp_path, monkeypatch, hard_links
     if not hard_links:
         monkeypatch.setattr(os, "link", no_link)
     monkeypatch.chdir(tmp_path)
-    publish.publish({Path("b"): [b"mine"]})
+    outputs.write_outputs({Path("b"): [b"mine"]})
     with pytest.raises(Refusal, match="appeared meanwhile"):
-        publish.publish({Path("a"): [b"a"], Path("b"): [b"b"]})
+        outputs.write_outputs({Path("a"): [b"a"], Path("b"): [b"b"]})
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"b": b"mine"}

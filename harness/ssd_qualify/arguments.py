@@ -142,7 +142,7 @@ def parser() -> argparse.ArgumentParser:
     verify = command("verify", "check that an artifact is intact, and which bundle it speaks of")
     verify.add_argument("artifact", type=_path, metavar="ARTIFACT")
     verify.add_argument("--bundle", type=_path, metavar="PATH", help="the bundle it must speak of")
-    verify.add_argument("--driver-abi-proof", type=_path, metavar="FILE", help="the proof it must be published with")
+    verify.add_argument("--driver-abi-proof", type=_path, metavar="FILE", help="the proof it must have been written with")
     compare = command("compare", "show which routes changed bits, resources or time", json=True)
     compare.add_argument("first", type=_path, metavar="A")
     compare.add_argument("second", type=_path, metavar="B")

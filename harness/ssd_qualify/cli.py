@@ -18,8 +18,8 @@ from .audit import command as audit_command
 from .bundle import Json, all_routes, read_variants
 from .errors import FAILED, PASSED, Refusal, exit_status
 from .evidence import documents
+from .outputs import check_outputs, write_outputs
 from .progress import Progress
-from .publish import check_outputs, publish
 from .qualify import qualify
 from .selection import Request
 from .text import printable
@@ -59,7 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
     text = artifact.render(document)
     try:
         # The artifact goes last: if the machine dies between the two, no artifact lacks its proof.
-        publish({proof_path: [artifact.render(proof).encode()], path: [text.encode()]})
+        write_outputs({proof_path: [artifact.render(proof).encode()], path: [text.encode()]})
     finally:  # minutes on a GPU are not lost to a full disk
         _show(text.rstrip() if arguments.report == "json" else summary.summarize(document))
     verify.check_abi_proof(verify.read_artifact(path), proof_path)
@@ -90,7 +90,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         lines.append(f"It names the bundle {document['nar_hash']}; --bundle checks that against one.")
     if arguments.driver_abi_proof:
         verify.check_abi_proof(document, arguments.driver_abi_proof)
-        lines.append("The ABI proof is the one it was published with.")
+        lines.append("The ABI proof is the one it was written with.")
     _show("\n".join([*lines, summary.counts_line(document), summary.headline(document)]))
     return _status(document)
 
@@ -107,7 +107,7 @@ def _report(arguments: argparse.Namespace) -> int:
     page = report.render(verify.read_artifact(arguments.artifact))
     output = arguments.output or artifact.locate(arguments.artifact).with_suffix(".html")
     check_outputs(output)
-    publish({output: [page.encode(errors="replace")]})
+    write_outputs({output: [page.encode(errors="replace")]})
     _show(f"wrote {output}")
     return PASSED
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from . import nar, provenance
 from .bundle import read_variants
 from .errors import Refusal
+from .outputs import check_outputs, write_outputs
 from .provenance import Record
-from .publish import check_outputs, publish
 
 _XZ_MAGIC = b"\xfd7zXZ\0"
 _XZ_PRESET = 2  # a few seconds; higher presets take several times as long and gain little on machine code
@@ -30,7 +30,7 @@ def export_bundle(bundle: Path, output: Path) -> Record:
     check_outputs(output)
     record = provenance.prove(bundle)
     pieces = nar.dump({"bundle": Path(record.store_path), "narinfo": record.narinfo()})
-    publish({output: pieces if output.suffix == ".nar" else _compressed(pieces)})
+    write_outputs({output: pieces if output.suffix == ".nar" else _compressed(pieces)})
     return record
 
 
@@ -120,7 +120,7 @@ def _install(tree: Path, record: Record) -> None:
         elif nar.hash_of(entry) != record.nar_hash:
             raise Refusal(f"{entry} exists with other contents; remove it to import this archive")
         if not record_file.exists():
-            publish({record_file: [record.narinfo()]})
+            write_outputs({record_file: [record.narinfo()]})
         undo.pop_all()
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from .. import host, tasks, text
 from ..bundle import Json, bundle_root, read_variants
 from ..errors import FAILED, PASSED, Refusal
+from ..outputs import check_outputs
 from ..progress import Progress
-from ..publish import check_outputs
 from ..runner import Runner
 from ..worker import Fault
 from . import table

@@ -21,7 +21,7 @@ _MAX_NAME = 255
 
 
 def check_outputs(*paths: Path) -> None:
-    """Refuse now what `publish` would fail on later. Nothing is left behind; missing folders are fine."""
+    """Refuse now what `write_outputs` would fail on later. Nothing is left behind; missing folders are fine."""
     resolved = [Path(os.path.realpath(path)) for path in paths]
     for path, real in zip(paths, resolved, strict=True):
         if any(len(os.fsencode(part)) > _MAX_NAME for part in real.parts):
@@ -41,7 +41,7 @@ def check_outputs(*paths: Path) -> None:
             raise Refusal(f"{path} cannot be written: {folder}: {error.strerror}") from error
 
 
-def publish(files: Mapping[Path, Iterable[bytes]]) -> None:
+def write_outputs(files: Mapping[Path, Iterable[bytes]]) -> None:
     """Stage and sync every file beside its place, then link them all in, in order."""
     staged: dict[Path, Path] = {}
     with contextlib.ExitStack() as undo:
