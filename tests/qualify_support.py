@@ -21,7 +21,7 @@ def edit_json(path, change):
 
 
 def copy_small(source, destination):
-    """The manifests and code objects of two GEMM routes, on one target of each backend. It holds no Python."""
+    """The manifests, and the code objects of two GEMM routes on one target of each backend. It holds no Python."""
     for backend, variant in read_variants(source).items():
         target = qualify_stand_in.TARGETS[backend]
         folder, routes = destination / variant.path.name, {}
@@ -33,6 +33,9 @@ def copy_small(source, destination):
             shutil.copyfile(variant.path / code["file"], folder / code["file"])
         manifest = {**variant.manifest, "targets": {target: variant.targets[target]}, "routes": routes}
         (folder / "manifest.json").write_text(json.dumps(manifest))
+    (destination / "torch-cpu").mkdir()
+    plain = {**manifest, "backend": "cpu", "toolchain": {}, "targets": {}, "routes": {}}
+    (destination / "torch-cpu/manifest.json").write_text(json.dumps(plain))
     return destination
 
 

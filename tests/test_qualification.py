@@ -34,16 +34,16 @@ def test_the_bundle_passes_its_boundary_matrices_and_the_artifact_is_written(bun
         assert sorted(statuses) == ["compiled"] * (len(statuses) - 1) + ["executed"]
     else:
         assert set(statuses) == {"interpreted"}
-        assert all(variant["module"] for variant in artifact["provenance"]["variants"].values())
+        assert all(artifact["provenance"]["variants"][backend]["module"] for backend in variants)
     assert "TRITON_INTERPRET" not in os.environ
 
 
-def test_loading_as_a_user_does_leaves_the_store_untouched(bundle_path, variants):
+def test_loading_as_a_user_does_leaves_the_store_untouched(bundle_path):
     before = nar.hash_of(bundle_path)
     unset = ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
     code = "import kernels, pathlib, sys; [kernels.get_local_kernel(pathlib.Path(path)) for path in sys.argv[1:]]"
     subprocess.run(
-        [sys.executable, "-c", code, *(variant.path for variant in variants.values())],
+        [sys.executable, "-c", code, *bundle_path.glob("torch-*")],
         env={name: value for name, value in os.environ.items() if name not in unset},
         check=True,
     )

@@ -61,9 +61,17 @@ def test_a_link_out_of_the_entry_is_refused(harness):
     harness.assert_refused(harness.run(), "only real files")
 
 
-def test_a_link_or_a_variant_leads_to_its_entry(harness):
+@pytest.mark.parametrize("variant", ["torch-rocm", "torch-cpu"])
+def test_a_link_or_a_variant_leads_to_its_entry(harness, variant):
     Path("result").symlink_to(harness.entry)
-    assert provenance.prove(Path("result/torch-rocm")).store_path == str(harness.entry)
+    assert provenance.prove(Path("result", variant)).store_path == str(harness.entry)
+
+
+@pytest.mark.parametrize("command", ["run", "routes", "audit"])
+def test_a_bundle_with_only_the_cpu_variant_has_nothing_to_check(harness, command):
+    for variant in harness.variants.values():
+        shutil.rmtree(variant.path)
+    harness.assert_refused(harness(command, harness.entry), "has only torch-cpu")
 
 
 @pytest.mark.parametrize(

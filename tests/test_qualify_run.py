@@ -36,6 +36,8 @@ def test_a_full_run_qualifies_only_the_executed_target(harness):
         )
     assert [[case["id"] for case in route["cases"]] for route in document["routes"]] == case_ids(harness, "full")
     assert document["provenance"]["basis"] == "imported-archive"
+    loaded = {backend: bool(variant["module"]) for backend, variant in document["provenance"]["variants"].items()}
+    assert loaded == {"cuda": True, "rocm": False, "cpu": False}
     assert {found["verdict"] for found in document["sanitizer"].values()} == {"not-run"}
     proof = artifact.read(folder / "driver_abi_proof.json", artifact.ABI_PROOF)
     assert [kernel["parameters_from"] for kernel in proof["kernels"]] == ["driver", "driver"]
@@ -157,7 +159,7 @@ def test_a_narrowed_run_is_partial(harness, words):
         (("--exact-cc", "hopper"), "not a compute capability"),
         (("--target", "gfx942"), "runs sm_90a"),
         (("--expected-routes", "3"), "this run has 2"),
-        (("--ops", "conv"), "choose from"),
+        (("--ops", "attention"), "choose from"),
         (("--ops", "scan"), "select no case"),
         (("--precision", "fp8"), "choose from"),
         (("--k-cases", "1,-2"), "not a whole number"),

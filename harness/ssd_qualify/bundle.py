@@ -12,7 +12,8 @@ from typing import Any
 
 from .errors import Refusal
 
-BACKENDS = ("cuda", "rocm")
+CPU = "cpu"  # that variant is plain PyTorch, with no targets or routes
+BACKENDS = ("cuda", "rocm", CPU)
 MANIFEST_FORMAT = 1
 INTERPRETER = "interpreter"
 
@@ -60,7 +61,15 @@ def bundle_root(path: Path) -> Path:
 
 
 def read_variants(path: Path) -> dict[str, Variant]:
-    """The bundle's variants by backend. None of its code runs."""
+    """The variants that hold machine code, by backend."""
+    variants = {backend: variant for backend, variant in read_every_variant(path).items() if backend != CPU}
+    if not variants:
+        raise Refusal(f"{path} has only torch-cpu, which holds no routes; `nix build` makes the GPU variants too")
+    return variants
+
+
+def read_every_variant(path: Path) -> dict[str, Variant]:
+    """The bundle's variants by backend, torch-cpu included. None of their code runs."""
     root, variants = bundle_root(path), {}
     for backend in BACKENDS:
         file = root / f"torch-{backend}" / "manifest.json"
@@ -80,7 +89,7 @@ def read_variants(path: Path) -> dict[str, Variant]:
             _require_fields(file, route["objects"], _OBJECT)
         variants[backend] = Variant(file.parent, backend, manifest)
     if not variants:
-        raise Refusal(f"{path} is not a built bundle: it has no torch-cuda/manifest.json or torch-rocm/manifest.json")
+        raise Refusal(f"{path} is not a built bundle: it has no torch-cuda, torch-rocm or torch-cpu with a manifest")
     return variants
 
 
@@ -104,6 +113,7 @@ def all_routes(variants: dict[str, Variant]) -> dict[str, Json]:
 
 
 def torch_backend() -> str:
+    """The GPU variant for this torch. With a CPU-only torch, the interpreter runs either."""
     import torch
 
     return "rocm" if torch.version.hip else "cuda"

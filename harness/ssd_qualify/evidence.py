@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import artifact, host, sanitizer
-from .bundle import INTERPRETER, Json, Variant, torch_backend
+from .bundle import INTERPRETER, Json, Variant, read_every_variant, torch_backend
 from .provenance import Record
 from .results import STATUSES, Result
 from .selection import Request, Selection
@@ -116,7 +116,7 @@ def _provenance(evidence: Evidence) -> Json:
             "module": modules[backend]["name"] if backend in modules else None,
             **{key: variant.manifest[key] for key in ("name", "version", "toolchain")},
         }
-        for backend, variant in evidence.variants.items()
+        for backend, variant in read_every_variant(Path(evidence.record.store_path)).items()
     }
     return {"basis": evidence.record.basis, "deriver": evidence.record.deriver, "variants": variants}
 
