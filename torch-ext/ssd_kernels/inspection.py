@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .runtime import dispatch, launcher, overrides
+from .runtime import dispatch, launcher, manifest, overrides
 from .runtime.device import device_of
 from .runtime.route import Route
 from .runtime.tensors import DTYPE_NAMES
@@ -19,14 +19,16 @@ _TARGET = re.compile(r"sm_\d+a?|gfx[0-9a-f]+|cuda|rocm|cpu")
 
 
 def _route(name: str) -> Route:
+    if manifest.backend() == "cpu":
+        raise ValueError(f"route {name!r} needs a GPU variant; torch-cpu runs plain PyTorch and has no routes")
     if name not in ROUTES:
         raise ValueError(f"there is no route named {name!r}; routes() lists them")
     return ROUTES[name]
 
 
 def routes() -> list[dict[str, Any]]:
-    """The route table, in order of preference."""
-    return [route.describe() for route in ROUTES.values()]
+    """The route table, in order of preference. That of torch-cpu is empty."""
+    return [] if manifest.backend() == "cpu" else [route.describe() for route in ROUTES.values()]
 
 
 def force_route(name: str) -> AbstractContextManager[None]:

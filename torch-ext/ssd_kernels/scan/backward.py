@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from ..runtime.device import is_plain
 from ..runtime.launcher import address
 from ..runtime.tensors import ceil_div, padded
-from . import routes
+from . import plain, routes
 from .problem import Operand, Problem, operand_args, unpadded
 from .routes import CHUNK, LANE, TILES
 from .sweep import sweep
@@ -41,6 +42,9 @@ def backward(
 
     `d_last` is the gradient of the last state of each row, or of each sequence of `cu_seqlens`.
     """
+    if is_plain(x):
+        tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
+        return plain.backward(d_out, d_last, *tensors, softplus, dt_min, dt_max)
     options = (softplus, dt_min, dt_max, d_last is not None and len(d_last) > 1)
     problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, *options)
     values, keys, queries = Operand(x), Operand(B), Operand(C)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from . import routes
+from ..runtime.device import is_plain
+from . import plain, routes
 from .problem import Operand, Problem, unpadded
 from .sweep import sweep
 
@@ -28,6 +29,9 @@ def forward(
     varlen_dtype: torch.dtype | None,
 ) -> list[torch.Tensor]:
     """`out`, then the final and the varlen states if they are asked for."""
+    if is_plain(x):
+        tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
+        return plain.forward(*tensors, softplus, dt_min, dt_max, return_final, varlen_dtype)
     options = (softplus, dt_min, dt_max, varlen_dtype is not None)
     problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, *options)
     out = problem.empty_like_x()
