@@ -120,15 +120,31 @@ DEVICE void store_panel(u32 panel, const TensorMap& map, const Coordinates& at) 
 // Waits until this thread's stores have read their panels, which may then be overwritten.
 DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
+DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 // Single floats, which need no alignment, are copied by the threads themselves, in groups.
 DEVICE void copy_float(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-DEVICE void floats_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// So are vectors of 16 bytes. One that is not `present` is not read, and becomes zeros.
+DEVICE void copy_vector(u32 to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
+DEVICE uint4 load_vector(u32 from) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(from) : "memory");
+  return v;
+}
+
+DEVICE void copies_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int STILL_RUNNING>
-DEVICE void floats_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory"); }
+DEVICE void copies_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory"); }
 
 // ---- Fragments
 //

@@ -95,16 +95,16 @@ struct Pipeline {
         request(step, stage);
         if (threadIdx.x == 0) barrier_arrive(stage.is_full());
       }
-      floats_commit();
+      copies_commit();
     };
     _Pragma("unroll 1") for (int step = 0; step < STAGES; ++step) start(step);
-    floats_wait<STAGES - 1>();
+    copies_wait<STAGES - 1>();
     __syncthreads();
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
       const Stage stage{(turn + step) % STAGES};
       barrier_wait(stage.is_full(), (turn + step) / STAGES);
       use(step, stage);
-      floats_wait<STAGES - 2>();
+      copies_wait<STAGES - 2>();
       __syncthreads();  // this stage is free, and the next one's vectors are visible
       start(step + STAGES);
       finish(step);

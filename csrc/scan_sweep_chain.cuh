@@ -2,8 +2,6 @@
 #pragma once
 #include "scan_sweep_stage.cuh"
 
-using State = Accumulator[PANELS];
-
 // Calls visit(element, offset) for this thread's part of states[slot, head], which is (headdim, dstate).
 template <class Visit>
 DEVICE void for_each_element(State& state, const Problem& p, const Item& item, int slot, Visit visit) {
@@ -29,10 +27,6 @@ DEVICE void with_kind(Kind kind, Body body) {
   else if (kind == FLOAT16) body(FLOAT16);
 }
 
-DEVICE void round_panel(Fragment& rounded, const Accumulator& panel) {
-  UNROLL for (int i = 0; i < 16; ++i) rounded[i] = pack(panel[2 * i], panel[2 * i + 1]);
-}
-
 // Each warp passes its 16 rows through its part of a scratch panel, to store them in whole lines.
 DEVICE void keep_checkpoint(const State& state, const Problem& p, const Item& item, int visit) {
   const int boundary = item.first_token(visit) + (REVERSE ? 0 : BLOCK);
@@ -52,38 +46,6 @@ DEVICE void keep_checkpoint(const State& state, const Problem& p, const Item& it
       if (channel < width && column < depth) *reinterpret_cast<uint4*>(kept + channel * depth + column) = line;
     }
   }
-}
-
-struct Written { Fragment rounded, remainder; };  // valuesᵀ ∘ write
-
-DEVICE void weigh(Written& written, const Fragment& values, const Columns& write) {
-  UNROLL for (int i = 0; i < 16; ++i) {
-    const float2 value = unpack(values[i]);
-    written.rounded[i] = pack(value.x * write.of(2 * i), value.y * write.of(2 * i + 1));
-    const float2 rounded = unpack(written.rounded[i]);
-    if (COMPENSATED)
-      written.remainder[i] = pack(fmaf(value.x, write.of(2 * i), -rounded.x),
-                                  fmaf(value.y, write.of(2 * i + 1), -rounded.y));
-  }
-  pin(written.rounded);
-  if (COMPENSATED) pin(written.remainder);
-}
-
-DEVICE float decay_of(const Stage& stage) { return (REVERSE ? stage.decays().write : stage.decays().read)[BLOCK - 1]; }
-
-DEVICE void decay_state(State& state, float decay) {
-  UNROLL for (int n = 0; n < PANELS; ++n) {
-    UNROLL for (int i = 0; i < 32; ++i) state[n][i] *= decay;
-    pin(state[n]);
-  }
-}
-
-DEVICE void start_writing(State& state, const Written& written, const Stage& stage) {
-  UNROLL for (int n = 0; n < PANELS; ++n) {
-    multiply_fragment<AS_IS>(state[n], written.rounded, stage.keys(n), true);
-    if (COMPENSATED) multiply_fragment<AS_IS>(state[n], written.remainder, stage.keys(n), true);
-  }
-  products_commit();
 }
 
 DEVICE void finish_writing(State& state, const Stage& stage) {

@@ -1,14 +1,8 @@
 // What the warp groups of scan_sweep.cu agree on: the arguments, shared memory and the schedule.
 #pragma once
-#include "scan_common.cuh"
+#include "scan_block.cuh"
 
-constexpr bool HAS_OUTPUT = MODE != 1, KEEPS_CHECKPOINTS = MODE != 0, REVERSE = MODE == 2;
-constexpr int PANELS = DSTATE / 64;
-constexpr bool INTERLEAVED = PANELS <= 2;
-
-// The gradient of A sums many terms that cancel. So the sweep that has matrix units to spare also adds what
-// rounding to bf16 took from valuesᵀ ∘ write, as a second product.
-constexpr bool COMPENSATED = !HAS_OUTPUT && BF16;
+constexpr bool KEEPS_CHECKPOINTS = MODE != 0, INTERLEAVED = PANELS <= 2;
 
 struct Problem {
   const void *dt, *A, *bias;
@@ -26,9 +20,6 @@ struct Problem {
 struct Maps { const TensorMap &values, &keys, &queries, &gate, &out; };
 
 // ---- Shared memory
-
-// |mix| of two tokens is 2^(as_later[the later] - as_earlier[the earlier]): the step size is in the exponent.
-struct Decays { float as_later[BLOCK], as_earlier[BLOCK], read[BLOCK], write[BLOCK]; };
 
 constexpr u32 STAGE_BYTES = (HAS_OUTPUT ? 2 : 1) * (1 + PANELS) * PANEL;
 constexpr u32 MIXED_AT = STAGES * STAGE_BYTES;
@@ -51,16 +42,6 @@ struct Stage {
   DEVICE u32 is_fed() const { return shared_address(shared) + BARRIERS_AT + index() * 24; }
   DEVICE u32 is_mixed() const { return is_fed() + 8; }
   DEVICE u32 is_done() const { return is_fed() + 16; }  // the chain, which goes last, has let go of it
-};
-
-// A vector's entries at this thread's columns. Reads of shared memory queue behind a running product's, so
-// they are made before it starts.
-struct Columns {
-  float2 pairs[8];
-  DEVICE explicit Columns(const float (&vector)[BLOCK]) {
-    UNROLL for (int j = 0; j < 8; ++j) pairs[j] = pair_at(vector, 2 * j);
-  }
-  DEVICE float of(int element) const { return element % 2 ? pairs[element / 4].y : pairs[element / 4].x; }
 };
 
 // ---- The schedule. Every warp group walks the same items, so they agree on turns without talking.
@@ -88,6 +69,8 @@ DEVICE int segment_start(int blocks, int k, int segments) {
 template <class Body>
 DEVICE void for_each_item(const Problem& p, Body body) {
   const u32 parts = (p.headdim + 63) / 64, per_span = parts * p.heads;
+  // In place, a segment could read the initial state after another has replaced it.
+  const int max_segments = MODE == 0 && p.flags & IN_PLACE ? 1 : MAX_SEGMENTS;
   // The spans round those of `cu_seqlens` usually hold nothing, and must not take the place of segments.
   const auto is_idle = [&](int index) {
     const Span outer = read_span(p.spans, index, p.length);
@@ -100,7 +83,7 @@ DEVICE void for_each_item(const Problem& p, Body body) {
     span += within / per_span;
     within %= per_span;
     const u32 round = min(left, i64(p.programs));
-    const u32 segments = HAS_OUTPUT ? min(int(p.programs / round), MAX_SEGMENTS) : 1;
+    const u32 segments = HAS_OUTPUT ? min(int(p.programs / round), max_segments) : 1;
     const u32 segment = blockIdx.x / round, mine = within + blockIdx.x % round;
     if (segment >= segments) return;
     Item item{read_span(p.spans, span + mine / per_span, p.length),

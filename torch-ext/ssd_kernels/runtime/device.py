@@ -12,6 +12,7 @@ from . import manifest
 from .targets import Target, cuda_target, portable_stand_in, rocm_target
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+_HAS_PLAIN_PATH = manifest.backend() == "cpu" or (manifest.backend() is None and not INTERPRETING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,16 +30,11 @@ overridden: list[object] = []
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether plain PyTorch serves a call on this tensor. The GPU variants never let it, so as to hide no mistake."""
-    return tensor.is_cpu and _has_plain_path()
-
-
-def _has_plain_path() -> bool:
-    backend = manifest.backend()
-    return backend == "cpu" or (backend is None and not INTERPRETING)
+    return tensor.is_cpu and _HAS_PLAIN_PATH
 
 
 def require_gpu(name: str, tensor: torch.Tensor) -> None:
-    if not tensor.is_cuda and not (tensor.is_cpu and (INTERPRETING or overridden or _has_plain_path())):
+    if not tensor.is_cuda and not (tensor.is_cpu and (INTERPRETING or overridden or _HAS_PLAIN_PATH)):
         raise _no_gpu(name, tensor.device)
 
 

@@ -32,6 +32,10 @@ class Selector:
         noted = rehearsal.choices()
         return self._select(device, slot, request) if noted is None else self._rehearse(device, slot, request, noted)
 
+    def offers(self, device: Device, slot: str, **request: Any) -> bool:
+        """Whether a route can be selected, for a step that an operation can do without."""
+        return any(not route.declines(request) for route in self._available(device, slot))
+
     def _select(self, device: Device, slot: str, request: dict[str, Any]) -> Route:
         route = _forced.get(slot)
         if route is None:
@@ -82,8 +86,9 @@ def unavailable(route: Route, device: Device, forced: bool) -> str | None:
     return f"it is not built for {device.table_target}"
 
 
-def is_forcing() -> bool:
-    return bool(_forced)
+def is_forcing(*slots: str) -> bool:
+    """Whether a route is forced for one of these slots, or with none named, for any."""
+    return bool(_forced) and (not slots or any(slot in _forced for slot in slots))
 
 
 @contextlib.contextmanager

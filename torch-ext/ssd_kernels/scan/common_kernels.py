@@ -81,8 +81,8 @@ def read_span(spans: tl.tensor, index: tl.tensor, length: tl.tensor) -> "Span":
 
 
 @triton.jit
-def span_at(spans: tl.tensor, token: tl.tensor, length: tl.tensor) -> "Span":
-    """The span that holds a token."""
+def span_index(spans: tl.tensor, token: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The last span that starts no later than a token, or else 0."""
     low = token // length
     if given(spans):
         low, high = low * 0, tl.load(spans)
@@ -90,7 +90,13 @@ def span_at(spans: tl.tensor, token: tl.tensor, length: tl.tensor) -> "Span":
             middle = low + (high - low) // 2
             before = tl.load(spans + 4 * (middle.to(tl.int64) + 1)) <= token
             low, high = tl.where(before, middle, low), tl.where(before, high, middle)
-    return read_span(spans, low, length)
+    return low
+
+
+@triton.jit
+def span_at(spans: tl.tensor, token: tl.tensor, length: tl.tensor) -> "Span":
+    """The span that holds a token."""
+    return read_span(spans, span_index(spans, token, length), length)
 
 
 @triton.jit

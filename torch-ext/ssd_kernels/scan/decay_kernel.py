@@ -32,22 +32,26 @@ def ssd_decay(
     tokens = (batch * length).to(tl.int64)
     rate = load_any(A, kind_of(flags, common.A_KIND), head, True)
     shift = load_any(bias, kind_of(flags, common.BIAS_KIND), head, True)
-    first, limit = common.chunks_in(window, spans, batch, length)
-    while first < limit:
-        _, end, _, _ = common.span_at(spans, first, length)
-        row = first // length
-        token = first + tl.arange(0, TILES)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-        live = token < end
-        dt_at = row * dt_row + (token - row * length) * dt_token + head * dt_head
-        step = common.activated(load_any(dt, kind_of(flags, common.DT_KIND), dt_at, live) + shift, flags)
-        # Clamped with comparisons, so that a NaN stays one.
-        step = tl.where(live, tl.where(step < dt_min, dt_min, tl.where(step > dt_max, dt_max, step)), 0.0)
-        log2_decay = common.log2_decays(step, rate)
-        coarse_terms = tl.floor(log2_decay * 64.0 + 0.5) * (1.0 / 64.0)
-        coarse = _running_sum(coarse_terms, period == CHUNK)
-        fine = _running_sum(log2_decay - coarse_terms, period == CHUNK)
-        at, plane = decays + head * tokens + token, heads * tokens
-        tl.store(at, step, live)
-        tl.store(at + plane, tl.where(planes == 3, coarse, coarse + fine), live)
-        tl.store(at + 2 * plane, fine, live & (planes == 3))
-        first = tl.minimum(end, first + CHUNK)
+    # The chunks that begin among this window's tokens: at most one of each span. Spans may have gaps between them.
+    opening, count = window * CHUNK, common.span_count(spans, batch)
+    index = common.span_index(spans, opening, length)
+    while index < count:
+        start, end, _, _ = common.read_span(spans, index, length)
+        first = start + tl.cdiv(tl.maximum(opening - start, 0), CHUNK) * CHUNK
+        if first < tl.minimum(end, opening + CHUNK):
+            row = first // length
+            token = first + tl.arange(0, TILES)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+            live = token < end
+            dt_at = row * dt_row + (token - row * length) * dt_token + head * dt_head
+            step = common.activated(load_any(dt, kind_of(flags, common.DT_KIND), dt_at, live) + shift, flags)
+            # Clamped with comparisons, so that a NaN stays one.
+            step = tl.where(live, tl.where(step < dt_min, dt_min, tl.where(step > dt_max, dt_max, step)), 0.0)
+            log2_decay = common.log2_decays(step, rate)
+            coarse_terms = tl.floor(log2_decay * 64.0 + 0.5) * (1.0 / 64.0)
+            coarse = _running_sum(coarse_terms, period == CHUNK)
+            fine = _running_sum(log2_decay - coarse_terms, period == CHUNK)
+            at, plane = decays + head * tokens + token, heads * tokens
+            tl.store(at, step, live)
+            tl.store(at + plane, tl.where(planes == 3, coarse, coarse + fine), live)
+            tl.store(at + 2 * plane, fine, live & (planes == 3))
+        index = tl.where(end < opening + CHUNK, index + 1, count)

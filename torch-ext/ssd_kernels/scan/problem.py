@@ -92,8 +92,12 @@ class Problem:
         elif seq_idx is not None and self.tokens:
             self.max_spans = self.tokens
             self._list_spans(routes.SPANS_FROM_LABELS, seq_idx, self.batch, self.length)
-        sizes = (self.batch, self.length, self.heads, self.groups, self.headdim, self.dstate)
-        self.shape_args = (address(self._spans), *sizes)
+        self.follow(self._spans, self.max_spans)
+
+    def follow(self, spans: torch.Tensor | None, max_spans: int) -> None:
+        """Work on these spans. For a forward sweep they may leave tokens out."""
+        self._spans, self.max_spans = spans, max_spans
+        self.shape_args = (address(spans), self.batch, self.length, self.heads, self.groups, self.headdim, self.dstate)
 
     def _list_spans(self, slot: str, marks: torch.Tensor, *counts: int) -> None:
         marks = marks.contiguous()

@@ -21,7 +21,7 @@ MIN_LOG2_DECAY = -150.0
 
 # Small tensors are read in whichever dtype they have. `flags` holds the kind of each, at these positions.
 DT_KIND, A_KIND, D_KIND, BIAS_KIND, INITIAL_KIND, VARLEN_KIND = range(0, 12, 2)
-SOFTPLUS, D_PER_CHANNEL, REVERSE, GATED = (1 << bit for bit in range(12, 16))
+SOFTPLUS, D_PER_CHANNEL, REVERSE, GATED, IN_PLACE = (1 << bit for bit in range(12, 17))
 
 FORWARD, STATES, REVERSED = "scan.forward", "scan_backward.states", "scan_backward.reverse"
 SPANS_FROM_OFFSETS, SPANS_FROM_LABELS = "scan.spans_from_offsets", "scan.spans_from_labels"
@@ -31,7 +31,7 @@ GATE, DECAY, PAIRS, PROJECTIONS, FINISH = (
 )
 
 
-def _operands(names: str, dtype: str) -> tuple[Arg, ...]:
+def operands(names: str, dtype: str) -> tuple[Arg, ...]:
     """Tensors of shape (batch, length, heads or groups, width), whose rows are read in aligned vectors."""
     return tuple(
         argument
@@ -40,7 +40,7 @@ def _operands(names: str, dtype: str) -> tuple[Arg, ...]:
     )
 
 
-_STEP_ARGS = (*args("dt A bias", "*i16"), *args("dt_row dt_token dt_head", "i64"), *args("dt_min dt_max", "fp32"))
+STEP_ARGS = (*args("dt A bias", "*i16"), *args("dt_row dt_token dt_head", "i64"), *args("dt_min dt_max", "fp32"))
 _SHAPE_ARGS = (Arg("spans", "*i32"), *args("batch length heads groups headdim dstate", "i32"))
 
 
@@ -63,23 +63,27 @@ def _projections_args(dtype: str) -> tuple[Arg, ...]:
     return (*args("decays crossings", "*fp32"), *args("dB dC", f"*{dtype}", 16), *_SHAPE_ARGS)
 
 
-_PANEL = 64 * 64 * 2  # bytes of shared memory
+PANEL = 64 * 64 * 2  # bytes of shared memory
 _CUDA_CONSTANTS = (
-    "CHUNK MAX_SEGMENTS MIN_LOG2_DECAY SOFTPLUS D_PER_CHANNEL GATED "
+    "CHUNK MAX_SEGMENTS MIN_LOG2_DECAY SOFTPLUS D_PER_CHANNEL GATED IN_PLACE "
     "DT_KIND A_KIND D_KIND BIAS_KIND INITIAL_KIND VARLEN_KIND"
 )
+
+
+def cuda_source(folder: str, kernel: str, dtype: str, threads: int, shared: int, defines: dict[str, int]) -> CudaSource:
+    constants = {name: globals()[name] for name in _CUDA_CONSTANTS.split()}
+    constants.update(defines, BF16=int(dtype == "bf16"), THREADS=threads, SHARED_BYTES=shared)
+    return CudaSource(f"{folder}_{kernel}.cu", f"ssd_{kernel}_hopper", constants, threads, shared)
 
 
 def _hopper(
     slot: str, dtype: str, dstate: int, kernel: str, threads: int, shared: int, defines: dict[str, int], **route: Any
 ) -> Route:
-    constants = {name: globals()[name] for name in _CUDA_CONSTANTS.split()}
-    constants.update(defines, BF16=int(dtype == "bf16"), THREADS=threads, SHARED_BYTES=shared)
     return Route(
         name=f"scan.{slot.partition('.')[2]}.hopper.{dtype}.n{dstate}",
         slots=(slot,),
         admits={"dtype": dtype, "max_dstate": dstate},
-        source=CudaSource(f"scan_{kernel}.cu", f"ssd_{kernel}_hopper", constants, threads, shared),
+        source=cuda_source("scan", kernel, dtype, threads, shared, defines),
         targets=HOPPER,
         matrix_units=True,
         **route,
@@ -93,11 +97,11 @@ def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
     return _hopper(
         *(slot, dtype, dstate, "sweep"),
         threads=128 * (2 + has_output),
-        shared=panels * _PANEL + (stages + 1) * 1024,
+        shared=panels * PANEL + (stages + 1) * 1024,
         defines={"MODE": (FORWARD, STATES, REVERSED).index(slot), "DSTATE": dstate, "STAGES": stages},
         args=(
             *args("values keys queries gate out", TENSOR_MAP),
-            *_STEP_ARGS,
+            *STEP_ARGS,
             *args("initial varlen", "*i16"),
             *_sweep_args(dtype),
         ),
@@ -114,7 +118,7 @@ def _hopper_routes() -> Iterator[Route]:
         yield _hopper(
             *(PAIRS, dtype, MAX_DSTATE, "pairs"),
             threads=128,
-            shared=stages * 2 * _PANEL + 6 * 1024,
+            shared=stages * 2 * PANEL + 6 * 1024,
             defines={"STAGES": stages},
             args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype)),
             tile={"tokens": CHUNK, "channels": LANE},
@@ -124,7 +128,7 @@ def _hopper_routes() -> Iterator[Route]:
             yield _hopper(
                 *(PROJECTIONS, dtype, dstate, "projections"),
                 threads=128,
-                shared=stages * (1 + states // 64) * _PANEL + 4 * 1024,
+                shared=stages * (1 + states // 64) * PANEL + 4 * 1024,
                 defines={"STAGES": stages, "STATES": states},
                 args=(*maps, Arg("edges", "i32"), *_projections_args(dtype)),
                 tile={"tokens": CHUNK, "channels": LANE, "states": states},
@@ -180,7 +184,7 @@ def _sweep(
         slots=(FORWARD, STATES, REVERSED),
         admits={"max_dstate": dstate},
         args=(
-            *_operands("values keys queries gate", dtype),
+            *operands("values keys queries gate", dtype),
             Arg("out", f"*{dtype}", 16),
             *args("decays initial", "*fp32"),
             *_sweep_args(dtype),
@@ -209,7 +213,7 @@ def _pairs(family: _Family, dtype: str, terms: int, warps: int, stages: int) -> 
         dtype,
         TritonSource("scan.pairs_kernel", "ssd_pairs", constants, warps, stages),
         slots=(PAIRS,),
-        args=(*_operands("x dy B C", dtype), *_pairs_args(dtype)),
+        args=(*operands("x dy B C", dtype), *_pairs_args(dtype)),
         tile={"tokens": CHUNK, "channels": LANE},
     )
 
@@ -223,7 +227,7 @@ def _projections(family: _Family, dtype: str, states: int, terms: int, warps: in
         TritonSource("scan.projections_kernel", "ssd_projections", constants, warps, stages),
         slots=(PROJECTIONS,),
         args=(
-            *_operands("x dy B C", dtype),
+            *operands("x dy B C", dtype),
             *args("states initial d_states d_final", f"*{dtype}", 16),
             Arg("d_scores", f"*{dtype}", 16),
             *_projections_args(dtype),
@@ -258,10 +262,10 @@ def _elementwise() -> Iterator[Route]:
             tile={"tokens": CHUNK},
         )
 
-    yield route(DECAY, None, {}, *_STEP_ARGS, Arg("decays", "*fp32"), *_SHAPE_ARGS, *args("planes period flags", "i32"))
+    yield route(DECAY, None, {}, *STEP_ARGS, Arg("decays", "*fp32"), *_SHAPE_ARGS, *args("planes period flags", "i32"))
     for dtype in DTYPES:
         gate_args = (*args("y_then_dz dy", f"*{dtype}", 16), Arg("d_skip", "*fp32"))
-        yield route(GATE, dtype, {"TILE": 32}, *_operands("x d_out z", dtype), *gate_args, *_SHAPE_ARGS)
+        yield route(GATE, dtype, {"TILE": 32}, *operands("x d_out z", dtype), *gate_args, *_SHAPE_ARGS)
         finish_args = (
             *args("states initial d_states d_final", f"*{dtype}", 16),
             *args("decays self_scores sums crossings totals", "*fp32"),
@@ -269,7 +273,7 @@ def _elementwise() -> Iterator[Route]:
             *_SHAPE_ARGS,
             *args("slices flags", "i32"),
         )
-        yield route(FINISH, dtype, {"STEP": 4096}, *_STEP_ARGS, *finish_args)
+        yield route(FINISH, dtype, {"STEP": 4096}, *STEP_ARGS, *finish_args)
 
 
 def _spans() -> Iterator[Route]:

@@ -30,7 +30,10 @@ def sweep(
     varlen: torch.Tensor | None = None,
     checkpoints: torch.Tensor | None = None,
 ) -> None:
-    """`varlen` receives every slot's last state, and `final`, in float32, those of the last slots."""
+    """`varlen` receives every slot's last state, and `final`, in float32, those of the last slots.
+
+    `final` may be `initial`, if no two spans share a slot.
+    """
     route, initial = problem.route(slot), dense(initial)
     items = problem.max_spans * problem.heads * ceil_div(problem.headdim, route.tile["channels"])
     flags = problem.flags | routes.REVERSE * (slot == routes.REVERSED)
@@ -45,7 +48,7 @@ def sweep(
         run(
             *(
                 min(items * routes.MAX_SEGMENTS, problem.device.processors),
-                flags | routes.GATED * (gate is not None),
+                flags | routes.GATED * (gate is not None) | routes.IN_PLACE * (final is not None and final is initial),
                 final,
                 first_final,
             ),
