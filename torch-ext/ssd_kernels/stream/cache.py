@@ -1,0 +1,217 @@
+"""The public streaming cache."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from .._ops import is_observed, needs_gradient
+from ..conv.api import causal_conv1d_update
+from ..runtime.device import require_gpu
+from ..runtime.tensors import DTYPE_NAMES, check_rank, check_shape, check_tensor
+from ..scan.routes import BLOCK, MAX_DSTATE
+from ..scan.validation import MAX_HEADDIM, MAX_TOKEN_HEADS, check_tensors, checked_limits, in_dtype_of
+from . import plain
+from .op import stream_scan, stream_scan_op
+from .pool import Mark, allocate
+from .routes import MAX_SEQUENCES
+from .validation import Integers, as_list, checked_pieces, checked_size, checked_slots, to_device
+
+MAX_WINDOW = BLOCK
+_MAX_SIZE = 2**31 - 1
+
+
+class StreamCache:
+    """One Mamba-2 layer's memory of up to `slots` sequences, which take new tokens in any portions.
+
+    Outputs have the bits of one `causal_conv1d_fn` and one `mamba_chunk_scan_combined` over the whole sequence,
+    as long as the layer's parameters stay the same. Every slot starts empty.
+
+    Args:
+        dtype: of x, B, C and z.
+        conv_width: of the convolution's kernel, or 0 for a cache without `conv`.
+        conv_channels: the default is heads·headdim + 2·groups·dstate.
+        window: how far `rewind` can go back, from 0 to 64 tokens.
+    """
+
+    def __init__(
+        self,
+        slots: int,
+        heads: int,
+        headdim: int,
+        groups: int,
+        dstate: int,
+        *,
+        dtype: torch.dtype,
+        device: torch.device | str | int,
+        conv_width: int = 0,
+        conv_channels: int | None = None,
+        window: int = 0,
+    ) -> None:
+        self.slots = checked_size("slots", slots, 1, _MAX_SIZE)
+        self.heads = checked_size("heads", heads, 1, _MAX_SIZE)
+        self.headdim = checked_size("headdim", headdim, 1, MAX_HEADDIM)
+        self.groups = checked_size("groups", groups, 1, heads)
+        self.dstate = checked_size("dstate", dstate, 1, MAX_DSTATE)
+        self.window = checked_size("window", window, 0, MAX_WINDOW)
+        self.conv_width = checked_size("conv_width", conv_width, 0, _MAX_SIZE)
+        channels = heads * headdim + 2 * groups * dstate if conv_channels is None else conv_channels
+        self.conv_channels = checked_size("conv_channels", channels, 1, _MAX_SIZE)
+        if heads % groups:
+            raise ValueError(f"groups is {groups}, which does not divide the {heads} heads")
+        if dtype not in DTYPE_NAMES:
+            raise ValueError(f"dtype is {dtype!r}, but must be torch.float32, torch.bfloat16 or torch.float16")
+        probe = torch.empty(0, device=device)
+        require_gpu("the cache", probe)
+        self.dtype, self.device = dtype, probe.device
+
+        history = self.conv_width and self.conv_width - 1 + self.window
+        with torch.inference_mode(False):  # or it could be changed only in that mode
+            sizes = self.slots, self.heads, self.headdim, self.groups, self.dstate, self.window
+            self._pool = allocate(*sizes, dtype, self.device)
+            # The convolution's inputs, newest last.
+            self._inputs = torch.empty((slots, history, self.conv_channels), dtype=dtype, device=self.device).zero_()
+            self._conv_state = self._inputs.transpose(1, 2)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._pool, self._inputs))
+
+    def scan(
+        self,
+        x: torch.Tensor,
+        dt: torch.Tensor,
+        A: torch.Tensor,
+        B: torch.Tensor,
+        C: torch.Tensor,
+        slots: Integers,
+        cu_seqlens: Integers | None = None,
+        *,
+        D: torch.Tensor | None = None,
+        z: torch.Tensor | None = None,
+        dt_bias: torch.Tensor | None = None,
+        dt_softplus: bool = False,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
+    ) -> torch.Tensor:
+        """Appends tokens, and returns their output. The other arguments are `mamba_chunk_scan_combined`'s.
+
+        Row i of the batch continues `slots[i]`. With `cu_seqlens` there is one row, and piece i of it does.
+        A negative slot is skipped, with zero output.
+        """
+        check_tensors(x, dt, A, B, C, D, z, dt_bias, None, None, None)
+        B, C, z = in_dtype_of(x, "B", B), in_dtype_of(x, "C", C), None if z is None else in_dtype_of(x, "z", z)
+        self._check_tokens(x)
+        batch, length, _, _ = x.shape
+        check_shape("x", x, "the cache's heads and headdim", (batch, length, self.heads, self.headdim))
+        check_shape("B", B, "the cache's groups and dstate", (batch, length, self.groups, self.dstate))
+        limits = checked_limits(dt_limit)
+        tensors = (x, dt, A, B, C, D, z, dt_bias)
+        _refuse_gradient(tensors)
+        indices, offsets, longest = checked_pieces(slots, cu_seqlens, self.slots, x)
+        most = min(MAX_SEQUENCES, MAX_TOKEN_HEADS // (self._pool.marks.shape[1] * 4 * BLOCK))
+        if indices.shape[0] > most:
+            raise ValueError(f"slots has {indices.shape[0]} entries, above {most} for this cache; split the call")
+        run = stream_scan_op if is_observed((*tensors, indices, offsets)) else stream_scan
+        return run(*self._pool, *tensors, indices, offsets, longest, bool(dt_softplus), *limits)
+
+    def conv(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        slots: Integers,
+        cu_seqlens: Integers | None = None,
+        *,
+        activation: str | None = None,
+    ) -> torch.Tensor:
+        """The causal convolution of new tokens, (batch, length, channels), cut into pieces as for `scan`."""
+        if not self.conv_width:
+            raise ValueError("this cache has no convolution; make it with conv_width")
+        check_tensor("x", x)
+        check_tensor("weight", weight)
+        self._check_tokens(x)
+        check_rank("x", x, 3, "(batch, length, channels)")
+        check_shape("x", x, "(batch, length, the cache's conv_channels)", (*x.shape[:2], self.conv_channels))
+        check_shape("weight", weight, "the cache's (conv_channels, conv_width)", (self.conv_channels, self.conv_width))
+        _refuse_gradient((x, weight, bias if isinstance(bias, torch.Tensor) else None))
+        indices, offsets, _ = checked_pieces(slots, cu_seqlens, self.slots, x)
+        out = causal_conv1d_update(
+            x.transpose(1, 2), self._conv_state, weight, bias, activation, None, indices, cu_seqlens=offsets
+        )
+        return out.transpose(1, 2)
+
+    def _check_tokens(self, x: torch.Tensor) -> None:
+        if x.dtype != self.dtype or x.device != self.device:
+            raise ValueError(f"x is {x.dtype} on {x.device}, but the cache is {self.dtype} on {self.device}")
+
+    def lengths(self) -> torch.Tensor:
+        """How many tokens each slot has scanned, on the device."""
+        mark = Mark(*self._pool.marks[:, 0].long().unbind(1))  # type: ignore[arg-type]
+        return torch.as_tensor(mark.blocks * BLOCK + mark.held)
+
+    def reset(self, slots: Integers | None = None) -> None:
+        """Empties these slots, or all."""
+        index = slice(None) if slots is None else self._index("slots", slots)
+        self._pool.marks[index] = 0
+        self._inputs[index] = 0
+
+    def copy(self, sources: Integers, destinations: Integers) -> None:
+        """Each destination becomes what its source was before the call. One source may serve them all."""
+        read, written = self._index("sources", sources), self._index("destinations", destinations, distinct=True)
+        if len(read) not in (1, len(written)):
+            raise ValueError(f"sources has {len(read)} entries, but needs 1, or {len(written)} as destinations has")
+        # All are read first, so that running out of memory changes nothing.
+        for tensor, values in [(tensor, tensor[read]) for tensor in (*self._pool, self._inputs)]:
+            tensor[written] = values
+
+    def rewind(self, slots: Integers, counts: Integers) -> None:
+        """Drops each slot's last tokens, back to at most `window` behind the furthest that it has reached.
+
+        One count may serve all the slots. This waits for the device, to check them.
+        """
+        listed, drops = checked_slots("slots", slots, self.slots, distinct=True), as_list("counts", counts)
+        if len(drops) not in (1, len(listed)):
+            raise ValueError(f"counts has {len(drops)} entries, but needs 1, or {len(listed)} as slots has")
+        drops = drops * len(listed) if len(drops) == 1 else drops
+        index = to_device(listed, self.device, "slots")
+        for slot, count, fields in zip(listed, drops, self._pool.marks[index, 0].tolist()):
+            mark = Mark(*fields)
+            most = mark.held - max(mark.reach - self.window, 0)
+            if not 0 <= count <= most:
+                raise ValueError(
+                    f"counts asks slot {slot} for {count} tokens, but it can drop 0 to {most}: "
+                    f"it has {mark.blocks * BLOCK + mark.held}, has reached {mark.blocks * BLOCK + mark.reach}, "
+                    f"and the cache's window is {self.window}"
+                )
+        dropped = to_device(drops, self.device, "counts")[:, None]
+        # The oldest inputs that this leaves are stale, but no later rewind can bring them within the kernel's width.
+        sources = (torch.arange(self._inputs.shape[1], device=self.device) - dropped).clamp_(min=0)
+        self._inputs[index] = self._inputs[index[:, None], sources]
+        self._pool.marks[index, :, Mark._fields.index("held")] -= dropped.int()
+
+    def state(
+        self,
+        slots: Integers,
+        A: torch.Tensor,
+        dt_bias: torch.Tensor | None = None,
+        dt_softplus: bool = False,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
+    ) -> torch.Tensor:
+        """The float32 `final_states` of each slot's sequence. This waits for the device."""
+        listed = checked_slots("slots", slots, self.slots)
+        parameters = {"A": A, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
+        shape = (len(listed), self.heads, self.headdim, self.dstate)
+        states = torch.empty(shape, dtype=torch.float32, device=self.device)
+        with torch.no_grad():
+            for state, slot in zip(states, listed):
+                state.copy_(plain.last_state(self._pool, slot, self.dstate, parameters))
+        return states
+
+    def _index(self, name: str, slots: Integers, distinct: bool = False) -> torch.Tensor:
+        return to_device(checked_slots(name, slots, self.slots, distinct=distinct), self.device, name)
+
+
+def _refuse_gradient(tensors: tuple[torch.Tensor | None, ...]) -> None:
+    if needs_gradient(tensors):
+        raise ValueError("an input requires a gradient, but a StreamCache has none; call it under torch.no_grad()")

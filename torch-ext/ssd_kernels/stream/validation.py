@@ -1,0 +1,87 @@
+"""Refuses bad sizes, slots and offsets before the cache changes."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Iterable
+from typing import Any, Union
+
+import torch
+
+from ..runtime.tensors import check_integers, check_rank, check_tensor
+
+Integers = Union[torch.Tensor, Iterable[int], int]
+
+
+def checked_size(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise ValueError(f"{name} is {value!r}, but must be an integer from {least} to {most}")
+    return operator.index(value)
+
+
+def as_list(name: str, values: Any) -> list[int]:
+    """An integer, or several in any container. A tensor on a GPU makes the host wait."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    listed = list(listed) if isinstance(listed, Iterable) else [listed]
+    for value in listed:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise ValueError(f"{name} holds {value!r}, but must hold integers")
+    return [operator.index(value) for value in listed]
+
+
+def checked_slots(name: str, values: Any, count: int, *, distinct: bool = False, skips: bool = False) -> list[int]:
+    slots = as_list(name, values)
+    for slot in slots:
+        if slot >= count or (slot < 0 and not skips):
+            raise ValueError(f"{name} holds {slot}, but the cache has slots 0 to {count - 1}")
+    for slot, times in collections.Counter(slots).items() if distinct else ():
+        if slot >= 0 and times > 1:
+            raise ValueError(f"{name} holds {slot} {times} times, but a call may change a slot only once")
+    return [max(slot, -1) for slot in slots]
+
+
+def checked_pieces(
+    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor | None, int]:
+    """Slots and offsets on x's device, and a bound on a piece's length. Values are checked unless on a GPU already."""
+    batch, length = x.shape[:2]
+    longest = length
+    if _is_resident("slots", slots, x):
+        check_rank("slots", slots, 1, "(sequences,)")
+    else:
+        slots = to_device(checked_slots("slots", slots, count, distinct=True, skips=True), x.device, "slots")
+    sequences = slots.shape[0]
+    if cu_seqlens is None:
+        if sequences != batch:
+            raise ValueError(f"slots has {sequences} entries, but x has batch {batch}; give one slot for each row")
+        return slots, None, longest
+
+    if batch != 1:
+        raise ValueError(f"cu_seqlens needs batch 1, but x has batch {batch}; pack the rows into one")
+    if not _is_resident("cu_seqlens", cu_seqlens, x):
+        offsets = as_list("cu_seqlens", cu_seqlens)
+        gaps = [end - start for start, end in zip([0, *offsets], [*offsets, length])]
+        if min(gaps) < 0:
+            raise ValueError(
+                f"cu_seqlens is {offsets}, but must not decrease, and must stay within x's {length} tokens"
+            )
+        cu_seqlens, longest = to_device(offsets, x.device, "cu_seqlens"), max(gaps)
+    if cu_seqlens.shape != (sequences + 1,):
+        shape = tuple(cu_seqlens.shape)
+        raise ValueError(f"cu_seqlens has shape {shape}, but needs {sequences + 1} entries for {sequences} slots")
+    return slots, cu_seqlens, longest
+
+
+def _is_resident(name: str, value: Any, x: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor) or (value.is_cpu and not x.is_cpu):
+        return False
+    check_tensor(name, value, x.device)
+    check_integers(name, value)
+    return True
+
+
+def to_device(values: list[int], device: torch.device, name: str) -> torch.Tensor:
+    if device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{name} is on the host, which a CUDA graph cannot capture; give a tensor on {device}")
+    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
