@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import qualify_stand_in
-from ssd_qualify import cli, host, nar, provenance, sanitizer, tasks
+from ssd_qualify import artifact, cli, host, nar, provenance, sanitizer, tasks
 from ssd_qualify.bundle import read_variants
 
 ENTRY = f"{'0' * 32}-ssd-kernels"
@@ -18,6 +18,10 @@ def edit_json(path, change):
     document = json.loads(path.read_bytes())
     change(document)
     path.write_text(json.dumps(document))
+
+
+def reseal(document):
+    document["digest"] = artifact.digest_of({key: value for key, value in document.items() if key != "digest"})
 
 
 def copy_small(source, destination):
@@ -33,10 +37,23 @@ def copy_small(source, destination):
             shutil.copyfile(variant.path / code["file"], folder / code["file"])
         manifest = {**variant.manifest, "targets": {target: variant.targets[target]}, "routes": routes}
         (folder / "manifest.json").write_text(json.dumps(manifest))
+        shutil.copyfile(variant.path / "metadata.json", folder / "metadata.json")
     (destination / "torch-cpu").mkdir()
     plain = {**manifest, "backend": "cpu", "toolchain": {}, "targets": {}, "routes": {}}
     (destination / "torch-cpu/manifest.json").write_text(json.dumps(plain))
     return destination
+
+
+def write_key_pair(folder, name, key=None):
+    """As `openssl genpkey` and `openssl pkey -pubout` write them. Returns the private file, then the public one."""
+    from cryptography.hazmat.primitives import serialization as forms
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    key = key or Ed25519PrivateKey.generate()
+    private, public = folder / f"{name}.pem", folder / f"{name}.pub"
+    private.write_bytes(key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption()))
+    public.write_bytes(key.public_key().public_bytes(forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo))
+    return private, public
 
 
 def use_store(monkeypatch, root):

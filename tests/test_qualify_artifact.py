@@ -10,15 +10,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from qualify_support import edit_json, register
+from qualify_support import edit_json, register, reseal
 from ssd_qualify import artifact, outputs
 from ssd_qualify.errors import Refusal
 
 QUICK = ("--suite", "quick")
-
-
-def reseal(document):
-    document["digest"] = artifact.digest_of({key: value for key, value in document.items() if key != "digest"})
 
 
 @pytest.mark.parametrize("kind", [artifact.QUALIFICATION, artifact.ABI_PROOF])

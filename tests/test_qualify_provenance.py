@@ -1,7 +1,9 @@
 """Provenance, the archive format, and carrying a bundle to a host with no Nix."""
 
+import base64
 import lzma
 import random
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -188,6 +190,34 @@ def test_an_import_replaces_neither_an_entry_nor_a_users_folder(harness):
         harness("import", harness.root / "bundle.nar", "--link", harness.root), "not a symbolic link"
     )
     assert (harness.entry / "mine").exists()
+
+
+def test_an_export_is_run_where_there_is_no_store_and_leaves_nothing(harness, export):
+    nar_hash, archive = nar.hash_of(harness.entry), export("my bundle.nar.xz")
+    harness.entry = archive
+    ending = harness.run("--suite", "quick", "--nar-hash", nar_hash, script={f"{harness.routes[0]}:*": "wrong"})
+    assert (ending.status, ending.artifact["nar_hash"]) == (1, nar_hash) and ending.cases("pass")
+    assert not (harness.root / "nix").exists() and not Path(ending.artifact["result_dir"]).exists()
+    assert str(archive) in shlex.split(ending.cases("fail")[0]["rerun"])
+    assert "speaks of this bundle" in harness("verify", ending.path, "--bundle", archive).out
+    assert harness.routes[0] in harness("routes", archive).out
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize(("given", "cause"), [("0" * 64, "not the expected"), ("", "is not a SHA-256")])
+def test_a_run_can_demand_a_hash(harness, export, exported, given, cause):
+    harness.assert_refused(harness("run", export("a.nar") if exported else harness.entry, "--nar-hash", given), cause)
+
+
+def test_a_forged_export_that_agrees_with_itself_fails_only_the_expected_hash(harness, export):
+    genuine = nar.hash_of(harness.entry)
+    (harness.entry / "torch-cuda/planted.py").write_text("pass")
+    register(harness.entry)
+    archive = export("bundle.nar")
+    digest = nar.hash_bytes(genuine)
+    for spelling in (genuine, digest.hex(), f"sha256-{base64.b64encode(digest).decode()}"):
+        assert_not_imported(harness, archive, f"not the expected {genuine}", "--nar-hash", spelling)
+    assert harness("import", archive).status == 0
 
 
 def test_the_built_bundle_exports_to_under_40_mb(bundle_path, tmp_path):

@@ -14,6 +14,7 @@ from .audit import command as audit_command
 from .selection import FULL_REPEAT, SUITES
 from .tune.command import ROWS, SHAPES, TABLE
 
+_BUNDLE = "a folder or an export (default: result)"
 _MAX_SIZE = 16384  # the float64 reference of a square this large takes 2 GiB
 
 
@@ -76,6 +77,7 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     expect = run.add_argument_group("refuse to run unless")
     expect.add_argument("--exact-cc", type=_compute_capability, metavar="9.0", help="the GPU has this capability")
     expect.add_argument("--target", type=str.lower, metavar="NAME", help="the GPU runs this target: sm_90a, gfx942")
+    expect.add_argument("--nar-hash", metavar="HASH", help="the bundle has this hash, which `export` printed")
     expect.add_argument("--expected-routes", type=_whole(1), metavar="N", help="the run covers this many routes")
     narrow = run.add_argument_group("narrow the run, which marks it partial (lists take commas)")
     for option, parse, text in (
@@ -115,6 +117,22 @@ def _add_tune(tune: argparse.ArgumentParser) -> None:
     tune.add_argument("-o", "--output", type=_new_file, metavar="FILE", help=f"the table to add to (default: {TABLE})")
 
 
+def _add_trusted_key(command: argparse.ArgumentParser) -> None:
+    text = "demand a signature by a public key in this file; may be repeated"
+    command.add_argument("--trusted-key", type=_path, action="append", metavar="FILE", help=text)
+
+
+def _add_publish(publish: argparse.ArgumentParser) -> None:
+    publish.add_argument("repo", metavar="REPO", help="OWNER/NAME; it is created if need be")
+    publish.add_argument("--bundle", type=_path, default="result", metavar="PATH", help=_BUNDLE)
+    text = "an artifact, or a folder to search for this bundle's; may be repeated (default: qualification)"
+    publish.add_argument("--artifact", type=_path, action="append", metavar="PATH", help=text)
+    _add_trusted_key(publish)
+    publish.add_argument("--private", action="store_true", help="create a private repository, and refuse a public one")
+    publish.add_argument("--dry-run", action="store_true", help="print the card and the changes, and write nothing")
+    publish.add_argument("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help="for an answer (120)")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="ssd-qualify",
@@ -123,26 +141,30 @@ def parser() -> argparse.ArgumentParser:
     )
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str, bundle: bool = False, json: bool = False) -> argparse.ArgumentParser:
+    def command(name: str, text: str, bundle: str = "", json: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         if bundle:
-            sub.add_argument(
-                "bundle", nargs="?", type=_path, default="result", metavar="BUNDLE", help="default: result"
-            )
+            sub.add_argument("bundle", nargs="?", type=_path, default="result", metavar="BUNDLE", help=bundle)
         if json:
             sub.add_argument("--report", choices=("text", "json"), default="text", help="what standard output gets")
         return sub
 
-    _add_run(command("run", "prove provenance, check every route and write the artifact", bundle=True, json=True))
-    routes = command("routes", "list the route table", bundle=True, json=True)
+    _add_run(command("run", "prove provenance, check every route and write the artifact", bundle=_BUNDLE, json=True))
+    routes = command("routes", "list the route table", bundle=_BUNDLE, json=True)
     routes.add_argument("--target", type=str.lower, metavar="NAME", help="only the routes built for it")
     audit_command.add_arguments(command("audit", "read every code object, with no GPU"))
-    _add_tune(command("tune", "time the GEMM routes and write the selection table", bundle=True, json=True))
+    _add_tune(command("tune", "time the GEMM routes and write the selection table", bundle=_BUNDLE, json=True))
 
     verify = command("verify", "check that an artifact is intact, and which bundle it speaks of")
     verify.add_argument("artifact", type=_path, metavar="ARTIFACT")
-    verify.add_argument("--bundle", type=_path, metavar="PATH", help="the bundle it must speak of")
-    verify.add_argument("--driver-abi-proof", type=_path, metavar="FILE", help="the proof it must have been written with")
+    verify.add_argument("--bundle", type=_path, metavar="PATH", help="the bundle, export or download it must speak of")
+    verify.add_argument("--driver-abi-proof", type=_path, metavar="FILE", help="the proof it must be written with")
+    _add_trusted_key(verify)
+    verify.add_argument("--signature", type=_path, metavar="FILE", help="default: beside it, ending in .dsse.json")
+    sign = command("sign", "vouch for an artifact with a private key")
+    sign.add_argument("artifact", type=_path, metavar="ARTIFACT")
+    sign.add_argument("--key", type=_path, required=True, metavar="FILE", help="Ed25519, ECDSA or RSA; PEM or OpenSSH")
+    sign.add_argument("-o", "--output", type=_new_file, metavar="FILE", help="default: beside it, ending in .dsse.json")
     compare = command("compare", "show which routes changed bits, resources or time", json=True)
     compare.add_argument("first", type=_path, metavar="A")
     compare.add_argument("second", type=_path, metavar="B")
@@ -150,7 +172,7 @@ def parser() -> argparse.ArgumentParser:
     report.add_argument("artifact", type=_path, metavar="ARTIFACT")
     report.add_argument("-o", "--output", type=_new_file, metavar="FILE", help="default: beside it, ending in .html")
 
-    export = command("export", "write a bundle as one Nix archive, with its hash", bundle=True)
+    export = command("export", "write a bundle as one Nix archive, with its hash", bundle="default: result")
     export.add_argument(
         "-o", "--output", type=_new_file, default="ssd-kernels.nar.xz", metavar="FILE",
         help="default: ssd-kernels.nar.xz; a name ending in .nar is not compressed",
@@ -159,4 +181,6 @@ def parser() -> argparse.ArgumentParser:
     restore.add_argument("archive", type=_path, metavar="ARCHIVE")
     restore.add_argument("--nar-hash", metavar="HASH", help="what `export` printed; any other archive is refused")
     restore.add_argument("--link", type=_path, default="result", metavar="PATH", help="made to point at it (result)")
+    _add_publish(command("publish", "upload a bundle to the kernel hub, with its artifacts and a card"))
+    command("doctor", "say what is missing on this host, and how to get it", bundle=_BUNDLE, json=True)
     return top

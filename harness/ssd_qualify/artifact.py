@@ -14,6 +14,7 @@ from .errors import Refusal
 QUALIFICATION, ABI_PROOF = "qualification", "driver-abi-proof"
 SCHEMA_VERSION = 1
 FILE_NAME = "qualification_artifact.json"
+_PROOF_NAME = "driver_abi_proof.json"
 _LINE = 200  # a list or object that fits is kept on one line
 
 
@@ -80,6 +81,11 @@ def schema_violation(kind: str, document: Json) -> str | None:
 def locate(path: Path) -> Path:
     """A run's folder stands for the artifact in it."""
     return path / FILE_NAME if path.is_dir() else path
+
+
+def proof_path(path: Path) -> Path:
+    """Where an artifact's ABI proof goes, unless it is told otherwise."""
+    return path.with_name(_PROOF_NAME if path.name == FILE_NAME else f"{path.stem}.{_PROOF_NAME}")
 
 
 def read(path: Path, kind: str = QUALIFICATION) -> Json:

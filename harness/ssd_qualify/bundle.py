@@ -55,7 +55,7 @@ class Variant:
 def bundle_root(path: Path) -> Path:
     """The real folder that holds the variants. `path` may name that folder or one variant in it."""
     if not path.exists():
-        raise Refusal(f"{path} does not exist; run `nix build`, or `ssd-qualify import` on a host with no Nix")
+        raise Refusal(f"{path} does not exist; run `nix build`, or name a bundle's folder or its export")
     root = path.resolve()
     return root.parent if root.name in [f"torch-{backend}" for backend in BACKENDS] else root
 

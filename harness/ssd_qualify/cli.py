@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import json
@@ -12,24 +13,19 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import artifact, compare, report, summary, transfer, verify
+from . import artifact, compare, doctor, report, signing, summary, transfer, verify
 from .arguments import parser
 from .audit import command as audit_command
 from .bundle import Json, all_routes, read_variants
 from .errors import FAILED, PASSED, Refusal, exit_status
 from .evidence import documents
+from .hub import command as publish_command
 from .outputs import check_outputs, write_outputs
 from .progress import Progress
 from .qualify import qualify
 from .selection import Request
-from .text import printable
+from .text import show
 from .tune import command as tune_command
-
-_PROOF_NAME = "driver_abi_proof.json"
-
-
-def _show(text: str) -> None:
-    print(printable(text), flush=True)
 
 
 def _status(document: Json) -> int:
@@ -39,8 +35,9 @@ def _status(document: Json) -> int:
 def _output_paths(arguments: argparse.Namespace) -> tuple[Path, Path]:
     stamp = datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%SZ")
     path = arguments.artifact_output or Path("qualification", f"{stamp}-{secrets.token_hex(2)}", artifact.FILE_NAME)
-    beside = _PROOF_NAME if path.name == artifact.FILE_NAME else f"{path.stem}.{_PROOF_NAME}"
-    return path, arguments.driver_abi_proof_output or path.parent / beside
+    if not path.name:
+        raise Refusal(f"{path} is a folder; name a new file")
+    return path, arguments.driver_abi_proof_output or artifact.proof_path(path)
 
 
 def _request(arguments: argparse.Namespace) -> Request:
@@ -55,13 +52,14 @@ def _run(arguments: argparse.Namespace) -> int:
     path, proof_path = _output_paths(arguments)
     check_outputs(path, proof_path)
     progress = Progress()
-    document, proof = documents(qualify(_request(arguments), progress))
+    with transfer.proven(arguments.bundle, arguments.nar_hash) as record:
+        document, proof = documents(qualify(_request(arguments), record, progress))
     text = artifact.render(document)
     try:
         # The artifact goes last: if the machine dies between the two, no artifact lacks its proof.
         write_outputs({proof_path: [artifact.render(proof).encode()], path: [text.encode()]})
     finally:  # minutes on a GPU are not lost to a full disk
-        _show(text.rstrip() if arguments.report == "json" else summary.summarize(document))
+        show(text.rstrip() if arguments.report == "json" else summary.summarize(document))
     verify.check_abi_proof(verify.read_artifact(path), proof_path)
     progress.say(f"wrote {path} and {proof_path}")
     return _status(document)
@@ -76,28 +74,44 @@ def _routes(arguments: argparse.Namespace) -> int:
         if target is None:
             raise Refusal(f"the bundle has no target {arguments.target!r}, only {', '.join(targets)}")
         routes = {name: route for name, route in routes.items() if target in route["objects"]}
-    _show(json.dumps(list(routes.values()), indent=1) if arguments.report == "json" else summary.list_routes(routes))
+    show(json.dumps(list(routes.values()), indent=1) if arguments.report == "json" else summary.list_routes(routes))
     return PASSED
 
 
 def _verify(arguments: argparse.Namespace) -> int:
     document = verify.read_artifact(arguments.artifact)
     lines = [f"The artifact fits its schema and has its digest, {document['digest']}."]
+    signature = arguments.signature or signing.signature_path(artifact.locate(arguments.artifact))
+    if arguments.trusted_key:
+        signer = signing.check_signature(document, signature, signing.read_public_keys(arguments.trusted_key))
+        lines.append(f"It is signed by the key in {signer}.")
+    elif arguments.signature:
+        raise Refusal("--signature needs --trusted-key, the public key to check it against")
+    elif signature.exists():
+        lines.append("Its signature was not checked; --trusted-key does that.")
     if arguments.bundle:
-        verify.check_bundle(document, arguments.bundle)
-        lines.append(f"It speaks of this bundle, {document['nar_hash']}.")
+        lines += verify.check_bundle(document, arguments.bundle)
     else:
         lines.append(f"It names the bundle {document['nar_hash']}; --bundle checks that against one.")
     if arguments.driver_abi_proof:
         verify.check_abi_proof(document, arguments.driver_abi_proof)
         lines.append("The ABI proof is the one it was written with.")
-    _show("\n".join([*lines, summary.counts_line(document), summary.headline(document)]))
+    show("\n".join([*lines, summary.counts_line(document), summary.headline(document)]))
     return _status(document)
+
+
+def _sign(arguments: argparse.Namespace) -> int:
+    document = verify.read_artifact(arguments.artifact)
+    output = arguments.output or signing.signature_path(artifact.locate(arguments.artifact))
+    check_outputs(output)
+    write_outputs({output: [signing.sign(document, arguments.key)]})
+    show(f"wrote {output}, which vouches for {document['nar_hash']}\n{summary.headline(document)}")
+    return PASSED
 
 
 def _compare(arguments: argparse.Namespace) -> int:
     comparison = compare.compare(verify.read_artifact(arguments.first), verify.read_artifact(arguments.second))
-    _show(json.dumps(comparison, indent=1) if arguments.report == "json" else compare.describe(comparison))
+    show(json.dumps(comparison, indent=1) if arguments.report == "json" else compare.describe(comparison))
     if not comparison["cases_compared"]:
         raise Refusal("the two runs have no case in common, so their bits were not compared")
     return FAILED if compare.results_differ(comparison) else PASSED
@@ -108,20 +122,20 @@ def _report(arguments: argparse.Namespace) -> int:
     output = arguments.output or artifact.locate(arguments.artifact).with_suffix(".html")
     check_outputs(output)
     write_outputs({output: [page.encode(errors="replace")]})
-    _show(f"wrote {output}")
+    show(f"wrote {output}")
     return PASSED
 
 
 def _export(arguments: argparse.Namespace) -> int:
     record = transfer.export_bundle(arguments.bundle, arguments.output)
     size = arguments.output.stat().st_size / 1e6
-    _show(f"wrote {arguments.output} ({size:.1f} MB) from {record.store_path}\nNAR hash: {record.nar_hash}")
+    show(f"wrote {arguments.output} ({size:.1f} MB) from {record.store_path}\nNAR hash: {record.nar_hash}")
     return PASSED
 
 
 def _import(arguments: argparse.Namespace) -> int:
     record = transfer.import_bundle(arguments.archive, arguments.link, arguments.nar_hash)
-    _show(f"{arguments.link} -> {record.store_path}\nNAR hash: {record.nar_hash}")
+    show(f"{arguments.link} -> {record.store_path}\nNAR hash: {record.nar_hash}")
     return PASSED
 
 
@@ -135,7 +149,18 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "report": _report,
     "export": _export,
     "import": _import,
+    "sign": _sign,
+    "publish": publish_command.run,
+    "doctor": doctor.run,
 }
+_READ_A_FOLDER = ("routes", "audit", "tune", "verify", "publish")
+
+
+def _execute(arguments: argparse.Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        if arguments.command in _READ_A_FOLDER and arguments.bundle and arguments.bundle.is_file():
+            arguments.bundle, _ = stack.enter_context(transfer.unpacked(arguments.bundle))
+        return _COMMANDS[arguments.command](arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -145,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in stops:
         signal.signal(number, signal.default_int_handler)
     try:
-        return exit_status(lambda: _COMMANDS[arguments.command](arguments))
+        return exit_status(lambda: _execute(arguments))
     finally:
         for number in stops:
             signal.signal(number, signal.SIG_DFL)

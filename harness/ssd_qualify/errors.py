@@ -25,7 +25,7 @@ def exit_status(command: Callable[[], int]) -> int:
         print(f"ssd-qualify: {printable(str(error))}", file=sys.stderr)
         return REFUSED
     except ModuleNotFoundError as error:
-        print(f"ssd-qualify: this command needs the package {error.name}; install it", file=sys.stderr)
+        print(f"ssd-qualify: this command needs the package {error.name}; see `ssd-qualify doctor`", file=sys.stderr)
         return REFUSED
     except KeyboardInterrupt:
         print("ssd-qualify: interrupted", file=sys.stderr)

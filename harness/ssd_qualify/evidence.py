@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import artifact, host, sanitizer
+from . import artifact, download, host, sanitizer
 from .bundle import INTERPRETER, Json, Variant, read_every_variant, torch_backend
 from .provenance import Record
 from .results import STATUSES, Result
@@ -75,7 +75,7 @@ def documents(evidence: Evidence) -> tuple[Json, Json]:
         "result_dir": evidence.record.store_path,
         **shared,
         "python": platform.python_version(),
-        "software": {**evidence.started["software"], "platform": platform.platform(), "harness": _harness_digest()},
+        "software": _software(evidence),
         "provenance": _provenance(evidence),
         "options": {**request.narrowing, "repeat": request.repeat, "jobs": evidence.jobs},
         "seconds": _figure(evidence.seconds),
@@ -101,6 +101,13 @@ def _worst(values: Iterable[float | None]) -> float | None:
     return max((figure for figure in map(_figure, values) if figure is not None), default=None)
 
 
+def _software(evidence: Evidence) -> Json:
+    """Each variant has a hash of its own here, because a hub hands out one without the others."""
+    variants = read_every_variant(Path(evidence.record.store_path)).values()
+    hashes = {variant.path.name: download.variant_hash(variant.path) for variant in variants}
+    return {**evidence.started["software"], "platform": platform.platform(), "harness": _harness_digest(), **hashes}
+
+
 def _harness_digest() -> str:
     """Which checks these were, since the harness is no part of the bundle."""
     root = Path(__file__).parent
@@ -123,7 +130,8 @@ def _provenance(evidence: Evidence) -> Json:
 
 def _rerun(evidence: Evidence, case: Case) -> str:
     request = evidence.request
-    words = [*request.program, "run", evidence.record.store_path, "--suite", evidence.selection.suite]
+    bundle = str(request.bundle.resolve()) if request.bundle.is_file() else evidence.record.store_path
+    words = [*request.program, "run", bundle, "--suite", evidence.selection.suite]
     for name, values in request.narrowing.items():
         if name not in ("routes", "case"):
             words += [f"--{name.replace('_', '-')}", ",".join(map(str, values))]

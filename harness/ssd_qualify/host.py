@@ -78,17 +78,17 @@ def require_interpreter() -> None:
     for package in ("triton", "numpy"):
         if importlib.util.find_spec(package) is None:
             raise Refusal(f"with no GPU the kernels run in Triton's interpreter, which needs `pip install {package}`")
-    triton, numpy = _release(*_TRITON_NAMES), _release("numpy")
+    triton, numpy = release_of(*_TRITON_NAMES), release_of("numpy")
     # Before 3.7, the interpreter takes a loop's bounds from arrays of one element, which numpy 2.4 no longer allows.
     if triton and triton < (3, 7) and numpy >= (2, 4):
         raise Refusal("before Triton 3.7, its interpreter needs an older numpy: `pip install 'numpy<2.4'`")
 
 
-def _release(*names: str) -> tuple[int, ...]:
+def release_of(*names: str) -> tuple[int, ...]:
     """Of the first that is installed. It is not imported, since Triton reads TRITON_INTERPRET when it is."""
     for name in names:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(name))[:2]))
+            return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(name))[:3]))
     return ()
 
 
@@ -110,17 +110,24 @@ def driver_of(gpu: Gpu) -> Json:
     """The kernel driver's version and the newest API that it serves, each None where the host does not say."""
     import torch
 
-    version = None
-    with contextlib.suppress(OSError):
-        found = re.search(r"\b\d+\.\d+(\.\d+)*", (ROOT / _DRIVER_VERSIONS[gpu.backend]).read_text())
-        version = found[0] if found else None
     if gpu.backend == "rocm":
-        return {"version": version, "api": f"HIP {torch.version.hip}"}
+        return {"version": kernel_driver("rocm"), "api": f"HIP {torch.version.hip}"}
+    api = cuda_api()
+    return {"version": kernel_driver("cuda"), "api": f"CUDA {api[0]}.{api[1]}" if api else None}
+
+
+def kernel_driver(backend: str) -> str | None:
+    with contextlib.suppress(OSError):
+        found = re.search(r"\b\d+\.\d+(\.\d+)*", (ROOT / _DRIVER_VERSIONS[backend]).read_text())
+        return found[0] if found else None
+    return None
+
+
+def cuda_api() -> tuple[int, int] | None:
     number = ctypes.c_int()
     with contextlib.suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
-    api = f"CUDA {number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
-    return {"version": version, "api": api}
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
 
 
 def cores() -> int:

@@ -60,10 +60,10 @@ def _dump(node: Node) -> Iterator[bytes]:
     yield _strings(b")")
 
 
-def hash_of(path: Path) -> str:
+def hash_of(node: Node) -> str:
     """The NAR hash, spelled as `nix-store --query --hash` prints it."""
     digest = hashlib.sha256()
-    for piece in dump(path):
+    for piece in dump(node):
         digest.update(piece)
     return spell_hash(digest.digest())
 
@@ -71,6 +71,13 @@ def hash_of(path: Path) -> str:
 def spell_hash(digest: bytes) -> str:
     number = int.from_bytes(digest, "little")
     return "sha256:" + "".join(_NIX32[number >> shift & 31] for shift in range(255, -1, -5))
+
+
+def hash_bytes(spelled: str) -> bytes:
+    """The inverse of `spell_hash`."""
+    digits = spelled.strip().removeprefix("sha256:")
+    number = sum(_NIX32.index(digit) << 5 * place for place, digit in enumerate(reversed(digits)))
+    return (number % 2**256).to_bytes(32, "little")
 
 
 def restore(stream: Readable, path: Path) -> None:

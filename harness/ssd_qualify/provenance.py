@@ -48,15 +48,19 @@ def prove(path: Path) -> Record:
     if "torch-ext" in entry.parts or (entry / "torch-ext").is_dir():
         raise Refusal(f"{path} is a source checkout; run `nix build` and qualify `result`")
     if entry.parent != STORE or not ENTRY_NAME.fullmatch(entry.name):
-        raise Refusal(f"{entry} is not an entry of {STORE}; only what `nix build` made, or its import, has provenance")
-    variants = read_variants(entry)
+        raise Refusal(f"{entry} is not an entry of {STORE}; only what `nix build` made, or its export, has provenance")
+    read_variants(entry)
     record = _nix_record(entry) or _import_record(entry)
     if record is None:
         raise Refusal(f"{entry} is known neither to Nix nor to `ssd-qualify import`, so its hash was never recorded")
-    for variant in variants.values():
+    check_contents(record)
+    return record
+
+
+def check_contents(record: Record) -> None:
+    for variant in read_variants(Path(record.store_path)).values():
         _check_code_objects(variant)
     check_unchanged(record)
-    return record
 
 
 def check_unchanged(record: Record) -> None:
@@ -88,8 +92,12 @@ def _check_code_objects(variant: Variant) -> None:
                 raise Refusal(f"{file} was changed after its build: it does not have the SHA-256 in the manifest")
 
 
+def find_nix(program: str) -> str | None:
+    return shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), _NIX_PROFILE]))
+
+
 def _nix_record(entry: Path) -> Record | None:
-    program = shutil.which("nix-store", path=os.pathsep.join([*os.get_exec_path(), _NIX_PROFILE]))
+    program = find_nix("nix-store")
     if program is None:
         return None
 

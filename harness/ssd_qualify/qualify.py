@@ -1,4 +1,4 @@
-"""One qualification, from provenance to the two documents that record it."""
+"""One qualification, from a proven bundle to the evidence that its documents record."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 _TIMEOUTS = {"quick": 90.0, "full": 120.0, "sanitizer": 600.0, "interpreter": 600.0}
 
 
-def qualify(request: Request, progress: Progress) -> Evidence:
+def qualify(request: Request, record: provenance.Record, progress: Progress) -> Evidence:
+    """`record` is the proven entry that `request.bundle` stands for."""
     began = time.monotonic()
-    record = provenance.prove(request.bundle)
     progress.say(f"{record.store_path} has its recorded NAR hash ({record.basis})")
     variants = read_variants(Path(record.store_path))
     selection = select(request, variants)

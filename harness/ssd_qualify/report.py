@@ -13,7 +13,7 @@ from .text import cell
 
 _BASES = {
     "nix-database": "the hash in Nix's database on that host",
-    "imported-archive": "the hash in an imported archive; that host had no Nix record of it",
+    "imported-archive": "the hash in an export, not a record of Nix's on that host",
 }
 _CASE_FIGURES = ("error", "bound_ratio", "microseconds")
 _FIGURES = ("worst error", "of bound", "time (µs)", "registers", "local bytes")
@@ -67,7 +67,9 @@ def _problems(document: Json) -> list[str]:
 
 def _facts(document: Json) -> Json:
     device, driver, proof = document["device"], document["driver"], document["abi_proof"]
+    hashes = {name: value for name, value in document["software"].items() if name.startswith("torch-")}
     software = {"Python": document["python"], **document["software"]}
+    versions = [f"{name} {version}" for name, version in software.items() if name not in (*hashes, "harness")]
     return {
         "Time": document["timestamp"],
         "Device": f"{device['name']}, {device['architecture']}, {device['processors']} processors"
@@ -77,8 +79,9 @@ def _facts(document: Json) -> Json:
         "Bundle": document["result_dir"],
         "Module": document["kernel_module"],
         "NAR hash": document["nar_hash"],
+        **{f"NAR hash of {name}": value for name, value in hashes.items()},
         "Provenance rests on": _BASES[document["provenance"]["basis"]],
-        "Software": ", ".join(f"{name} {version}" for name, version in software.items() if name != "harness"),
+        "Software": ", ".join(versions),
         "Options": ", ".join(f"{name} {value}" for name, value in document["options"].items() if value is not None),
         "ABI proof": f"{proof['status']}, {proof['kernels']} kernels",
         "Sanitizer": ", ".join(f"{tool}: {found['verdict']}" for tool, found in document["sanitizer"].items()),

@@ -33,6 +33,7 @@ class Request:
     repeat: int | None = None
     exact_cc: str | None = None
     target: str | None = None
+    nar_hash: str | None = None
     expected_routes: int | None = None
     jobs: int | None = None
     timeout: float | None = None

@@ -10,6 +10,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
+def show(text: str) -> None:
+    print(printable(text), flush=True)
+
+
 def first_line(text: str) -> str:
     return text.partition("\n")[0]
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import errno
 import lzma
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from . import nar, provenance
@@ -48,21 +50,51 @@ def import_bundle(archive: Path, link: Path, expected_hash: str | None = None) -
         raise Refusal(f"{link} exists and is not a symbolic link; choose another with --link")
     if not link.absolute().parent.is_dir() or link.absolute().parent.resolve().is_relative_to(provenance.STORE):
         raise Refusal(f"the link {link} needs an existing folder outside {provenance.STORE}")
-    expected = None if expected_hash is None else parse_hash(expected_hash)  # an unset "$HASH" must not pass
     # It is checked outside the store, so that a bad archive leaves not even an empty /nix behind.
-    with tempfile.TemporaryDirectory(prefix="ssd-qualify-") as scratch:
-        unpacked = Path(scratch) / "archive"
+    with unpacked(archive, expected_hash, "imported") as (tree, record):
         try:
-            record = _unpack(archive, unpacked, expected)
-        except Refusal as refusal:
-            raise Refusal(f"{archive} was not imported: {refusal}") from refusal
-        try:
-            _install(unpacked / "bundle", record)
-        except PermissionError as error:
-            raise Refusal(f"importing needs to write {error.filename}; run it as root, or own /nix") from error
+            _install(tree, record)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            raise Refusal(
+                f"importing needs to write {error.filename}; run it as root, or own /nix. "
+                "`ssd-qualify run` also takes the archive itself, and needs neither"
+            ) from error
     link.unlink(missing_ok=True)
     link.symlink_to(record.store_path)
     return record
+
+
+@contextlib.contextmanager
+def proven(bundle: Path, expected_hash: str | None = None) -> Iterator[Record]:
+    """An intact entry of the store, or an export in a store of its own that lasts as long as the block."""
+    if bundle.is_file():
+        with unpacked(bundle, expected_hash) as (tree, record):
+            record = replace(record, store_path=str(tree))
+            provenance.check_contents(record)
+            yield record
+        return
+    expected = None if expected_hash is None else parse_hash(expected_hash)
+    record = provenance.prove(bundle)
+    if expected not in (None, record.nar_hash):
+        raise Refusal(f"the NAR hash of {bundle} is {record.nar_hash}, not the expected {expected}")
+    yield record
+
+
+@contextlib.contextmanager
+def unpacked(archive: Path, expected_hash: str | None = None, use: str = "opened") -> Iterator[tuple[Path, Record]]:
+    """An export's bundle, checked, under a temporary root; and the record that came with it."""
+    expected = None if expected_hash is None else parse_hash(expected_hash)  # an unset "$HASH" must not pass
+    with tempfile.TemporaryDirectory(prefix="ssd-qualify-") as scratch:
+        root = Path(scratch).resolve()
+        try:
+            record = _unpack(archive, root / "archive", expected)
+        except Refusal as refusal:
+            raise Refusal(f"{archive} was not {use}: {refusal}") from refusal
+        store = root / "nix/store"
+        store.mkdir(parents=True)
+        yield (root / "archive/bundle").rename(store / Path(record.store_path).name), record
 
 
 def parse_hash(text: str) -> str:

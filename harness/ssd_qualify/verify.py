@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from pathlib import Path
 
-from . import artifact, nar
-from .bundle import Json, all_routes, bundle_root, read_variants
+from . import artifact, download, nar
+from .bundle import Json, Variant, all_routes, read_every_variant
 from .errors import Refusal
 from .results import STATUSES
 
@@ -37,16 +37,53 @@ def _contradiction(document: Json) -> str | None:
     return None
 
 
-def check_bundle(document: Json, bundle: Path) -> None:
-    """The bundle may lie anywhere: this compares contents, and makes no claim about where they came from."""
-    routes = all_routes(read_variants(bundle))
-    found = nar.hash_of(bundle_root(bundle))
-    if found != document["nar_hash"]:
-        raise Refusal(f"the artifact speaks of another bundle: {document['nar_hash']}, while {bundle} is {found}")
+def check_bundle(document: Json, bundle: Path) -> list[str]:
+    """Returns what was shown. The bundle may lie anywhere: this compares contents, not where they came from."""
+    root = download.variants_folder(bundle)
+    variants = read_every_variant(root)
+    whole = variants.keys() >= document["provenance"]["variants"].keys()
+    if whole:
+        # What is not a download must be as built to the letter: no link, and no bytecode.
+        found = nar.hash_of(download.as_built(root) if root.name == download.BUILD else root)
+        if found != document["nar_hash"]:
+            raise Refusal(f"the artifact speaks of another bundle: {document['nar_hash']}, while {bundle} is {found}")
+        lines = [f"It speaks of this bundle, {found}."]
+    else:
+        lines = [_check_variant(document, variant) for variant in variants.values()]
+        for metadata in root.glob("*/metadata.json"):  # `kernels` could load that one instead
+            if metadata.parent not in [variant.path for variant in variants.values()]:
+                raise Refusal(f"{metadata.parent} is incomplete, or is no variant of the artifact's bundle")
+    _check_routes(document, variants, whole, bundle)
+    bytecode = [file for variant in variants.values() for file in variant.path.rglob("*.pyc")]
+    if bytecode:
+        lines.append(f"{len(bytecode)} files of bytecode in {download.BYTECODE} folders were not checked.")
+    return lines
+
+
+def _check_variant(document: Json, variant: Variant) -> str:
+    name, recorded = variant.path.name, document["provenance"]["variants"].get(variant.backend)
+    if recorded is None:
+        raise Refusal(f"the artifact speaks of another bundle, which has no {name}")
+    if name not in document["software"]:
+        others = ", ".join(f"torch-{backend}" for backend in document["provenance"]["variants"])
+        raise Refusal(f"this artifact has only a hash of the whole bundle; download all of {others} to check them")
+    found = download.variant_hash(variant.path)
+    if found != document["software"][name]:
+        raise Refusal(
+            f"the artifact speaks of another bundle, or a file was changed: its {name} is "
+            f"{document['software'][name]}, while {variant.path} is {found}"
+        )
+    ran = any(route["variant"] == variant.backend for route in document["routes"])
+    return f"{name} is that of its bundle, {document['nar_hash']}{'' if ran else ', but this run did not run it'}."
+
+
+def _check_routes(document: Json, variants: dict[str, Variant], whole: bool, bundle: Path) -> None:
+    routes = all_routes(variants)
+    targets = {target for variant in variants.values() for target in variant.targets}
     for route in document["routes"]:
         built = routes.get(route["name"], {}).get("objects", {})
         for code in route["objects"]:
-            if built.get(code["target"], {}).get("sha256") != code["sha256"]:
+            if (whole or code["target"] in targets) and built.get(code["target"], {}).get("sha256") != code["sha256"]:
                 raise Refusal(f"the artifact's code for {route['name']} on {code['target']} is not that of {bundle}")
     if document["qualified"]:
         recorded = {route["name"] for route in document["routes"]}
