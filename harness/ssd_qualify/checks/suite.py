@@ -7,11 +7,19 @@ from typing import Any
 
 import torch
 
-from . import gemm_plan, scan_plan
+from . import conv_plan, gemm_plan, scan_plan, state_update_plan
 from .cases import OPS, PRECISIONS, SUITES, Case, Check, Options, Outcome, Route, Scope
 from .trial import Failure, Trial
 
-_BY_OPERATION = {"scan": scan_plan.FORWARD, "scan_backward": scan_plan.BACKWARD, "gemm": gemm_plan.CHECKS}
+_BY_OPERATION = {
+    "scan": scan_plan.FORWARD,
+    "scan_backward": scan_plan.BACKWARD,
+    "gemm": gemm_plan.CHECKS,
+    "conv": conv_plan.FORWARD,
+    "conv_backward": conv_plan.BACKWARD,
+    "conv_update": conv_plan.UPDATE,
+    "state_update": state_update_plan.CHECKS,
+}
 _BY_NAME: dict[str, Check] = {f"{op}.{check.name}": check for op in OPS for check in _BY_OPERATION[op]}
 
 CHECKS = {name: check.description for name, check in _BY_NAME.items()}

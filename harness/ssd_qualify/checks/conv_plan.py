@@ -1,0 +1,235 @@
+"""Which convolution cases each suite runs, from a route's slots, `admits` and `tile` alone."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import conv_checks as run
+from .cases import Cases, Check, Params, Scope, check
+
+_KINDS = ("fp32", "bf16", "fp16")
+_RUNS = [[3, 2], [5, 1], [3, 5], [-1, 2], [0, 1], [1, 13], [-2, 1], [-1, 1], [7, 3]]
+
+
+def _updates(scope: Scope) -> bool:
+    return scope.operation == "conv_update"
+
+
+def _walks(scope: Scope) -> bool:
+    """It is one of the three main kernels, and not a small one beside them."""
+    return "max_width" in scope.route["admits"]
+
+
+def _dim(scope: Scope, dim: int) -> int:
+    return dim + -dim % 4 if scope.route["admits"].get("aligned") else dim
+
+
+def _base(scope: Scope, **changes: Any) -> Params:
+    """Ragged last channels and tokens, and every input that the route needs in order to run."""
+    base: Params = {"dtype": scope.precision, "dim": _dim(scope, 13), "batch": 1, "length": 5}
+    if scope.roomy:
+        base.update(dim=_dim(scope, scope.route["tile"].get("channels", 0) + 13), batch=3, length=37)
+    if _updates(scope):
+        base.update(state_len=9, length=5 if scope.roomy else 2)
+    else:
+        base.update(initial=True, final=True, backward=scope.operation == "conv_backward")
+    if "conv.ages" in scope.slots:
+        base.update(runs=_RUNS)
+    return {**base, **changes}
+
+
+def _sweep(scope: Scope, variants: Sequence[Params], few: int) -> Cases:
+    """The quick and sanitizer suites take only the first `few`, and the interpreter one."""
+    count = {"full": None, "interpreter": 1}.get(scope.suite, few)
+    yield "", {"base": _base(scope), "variants": list(variants[:count])}
+
+
+def _state_len(scope: Scope, state_len: int) -> Params:
+    return {"state_len": state_len} if _updates(scope) else {}
+
+
+def _boundaries(scope: Scope) -> Cases:
+    channels, widths = scope.route["tile"].get("channels", 32), range(scope.fit("width", 8), 0, -1)
+    lengths = (9, 2, 14, 0, 1, 3, 4, 7, 8, 12, 13, 16, 17, 26, 27, 65, 129)
+    dims = itertools.cycle((channels + 1, 1, channels - 1, channels, 7))
+    variants = [
+        {"length": length, "dim": _dim(scope, dim), "width": width, **_state_len(scope, width - 1 + length % 3)}
+        for length, dim, width in zip(lengths, dims, itertools.cycle(widths))
+    ]
+    yield from _sweep(scope, [*variants, {"batch": 0}, {"dim": 0}, {"batch": 70, "length": 3, "dim": 8}], 4)
+
+
+def _options(scope: Scope) -> Cases:
+    any_state = not _updates(scope) or "dtype" not in scope.route["admits"]
+    variants: list[Params] = [
+        {"dtypes": [_KINDS[turn], _KINDS[turn - 1], _KINDS[turn - 2] if any_state else scope.precision]}
+        for turn in range(3)
+    ]
+    if "dtype" not in scope.route["admits"]:
+        variants = [{**variant, "dtype": dtype} for variant, dtype in zip(variants, _KINDS[::-1], strict=True)]
+    variants.insert(1, {"silu": False, "bias": False})
+    if not _updates(scope):
+        variants += [{"initial": False}, {"final": False}, {"initial": False, "final": False}]
+    yield from _sweep(scope, variants, 3)
+
+
+def _extremes(scope: Scope) -> Cases:
+    yield from _sweep(scope, [{"extreme": True}, {"extreme": True, "silu": False}], 1)
+
+
+def _dilation(scope: Scope) -> Cases:
+    shapes = ((2, 4, 7), (3, 2, 2), (2, 3, 55), (5, 4, 0), (40, 4, 37), (7, scope.fit("width", 8), 200))
+    variants = [dict(zip(("dilation", "width", "length"), shape, strict=True)) for shape in shapes]
+    yield from _sweep(scope, variants, 2)
+
+
+def _sequences(scope: Scope) -> Cases:
+    variants: list[Params] = [
+        {"runs": _RUNS, "length": 12},
+        {"runs": [[2**32, 2], [0, 4], [-(2**40), 1]], "index": "int64", "dilation": 2, "length": 11},
+        {"runs": _RUNS, "length": 131, "width": scope.fit("width", 8)},
+        *({"runs": _RUNS, "length": length, "batch": 9} for length in (1, 2)),
+        {"runs": _RUNS, "width": 1},
+    ]
+    yield from _sweep(scope, variants, 3)
+
+
+def _slots(scope: Scope) -> Cases:
+    narrow = {"slots": [4, -1, 5, 1], "seen": [0, 1, 2, 2**31 - 1]}
+    wide = {"slots": [2**32, 4, -(2**32), 0], "seen": [0, 2**40 + 3, 0, -7], "index": "int64"}
+    variants = [
+        {"batch": 4, "pool": 5, **marks, **changes}
+        for changes in ({}, {"seen": None, "length": 11}, {"length": 31}, {"state_len": 67, "seen": None})
+        for marks in (narrow, wide)
+    ]
+    yield from _sweep(scope, [*variants, {"batch": 2, "seen": [3, 4], "width": 1, "state_len": 0}], 4)
+
+
+def _offsets(scope: Scope) -> Cases:
+    mixed = {"offsets": [1, 2, 2, 4, 5, 12], "slots": [3, 0, -1, 6, 1], "pool": 6, "length": 13}
+    bad = {"offsets": [-5, 3, 1, 2, 2**31 - 1, 4], "length": 7}
+    many = [[index + 300 * (index == 9) - 2**40 * (index == 280) for index in range(count)] for count in (256, 400)]
+    variants: list[Params] = [
+        mixed,
+        bad,
+        {**mixed, "offsets": [3, 4, 4, 40, 41, 700], "seen": [5, 0, 0, 0, 17], "length": 720},
+        {**bad, "length": 20},
+        {"offsets": [0, 1, 70, 72, 200], "length": 200, "state_len": 67},
+        {"offsets": [2], "length": 3},
+        *({"offsets": offsets, "index": "int64", "length": 390, "dim": 8, "state_len": 3} for offsets in many),
+    ]
+    yield from _sweep(scope, [{**variant, "batch": 1} for variant in variants], 4)
+
+
+def _layouts(scope: Scope) -> Cases:
+    names = ["sequence_major", "aligned"]
+    if not scope.route["admits"].get("aligned"):
+        names = ["channel_first", "padded", "offset", "transposed", *names]
+    yield "", {"base": _base(scope), "names": names[: None if scope.roomy else 2]}
+
+
+def _agreement(scope: Scope) -> Cases:
+    """With the route that admits everything, which makes all agree."""
+    peers = scope.selectable({"dtype": scope.precision, "width": 8})
+    if _walks(scope) and peers and scope.route["name"] not in peers:
+        marked = {"length": 21} if _updates(scope) else {"runs": _RUNS, "dilation": 2}
+        variants = [{"extreme": True}, {"width": 2, "silu": False, **marked}]
+        yield "", {"base": _base(scope), "variants": variants[: 1 + scope.roomy], "peer": peers[-1]}
+
+
+def _packing(scope: Scope) -> Cases:
+    lengths = [5, 1, 1, 2, 30, 9, 2, 1, 17] if scope.roomy else [2, 1, 3]
+    base = _base(scope, initial=False, final="conv_backward.states" in scope.slots, runs=None)
+    for dilation in (1, 2)[: 1 + scope.roomy] if not base["final"] else ():
+        yield f"d{dilation}", {"base": {**base, "dilation": dilation}, "lengths": lengths}
+
+
+def _splitting(scope: Scope) -> Cases:
+    lengths = [1, 1, 2, 0, 8, 9, 1, 3, 70, 1] if scope.roomy else [1, 2]
+    if _walks(scope):
+        base = _base(scope, extreme=True, width=scope.fit("width", 7))
+        yield "", {"base": base, "lengths": lengths}
+        if scope.roomy:
+            other = {"seen": [0, 9, 18]} if _updates(scope) else {"dilation": 3}
+            yield next(iter(other)), {"base": {**base, **other}, "lengths": lengths}
+
+
+def _non_finite(scope: Scope) -> Cases:
+    if _walks(scope):
+        yield "", {"base": _base(scope, length=7, width=3, silu=False)}
+
+
+def _busy(scope: Scope) -> Params:
+    """Enough programs to fill a GPU, with every launch that a call can make."""
+    if _updates(scope):
+        return _base(scope, batch=1, dim=2052, length=90, offsets=[*range(1, 40), 88], state_len=35)
+    return _base(scope, dim=2052, length=150, runs=_RUNS)
+
+
+def _repeat(scope: Scope) -> Cases:
+    yield "", {"base": _busy(scope), "count": scope.repeat}
+
+
+def _graph(scope: Scope) -> Cases:
+    yield "", {"base": _busy(scope)}
+
+
+def _races(scope: Scope) -> Cases:
+    yield "", {"base": _base(scope), "variants": [{"offsets": [0, 1, 2]} if _updates(scope) else {}]}
+
+
+def _model(scope: Scope) -> Cases:
+    if scope.first:
+        sizes = {"batch": 64, "length": 1, "state_len": 4} if _updates(scope) else {"batch": 2, "length": 2048}
+        yield "", {"base": _base(scope, dim=5376, initial=False, final=False, **sizes)}
+
+
+def _far_strides(scope: Scope) -> Cases:
+    if scope.first or scope.route["admits"].get("max_width") == 8 or "conv_backward.states" in scope.slots:
+        base = _base(scope, dtype="bf16" if scope.precision == "fp32" else scope.precision, batch=2, dim=16, length=5)
+        yield "", {"base": base, "axes": [0, 1] if scope.route["admits"].get("aligned") else [0, 1, 2]}
+
+
+def _huge(scope: Scope) -> Cases:
+    if scope.first:
+        yield "", {"base": _base(scope, dim=2048, length=512, initial=False, final=False), "rows": 2060}
+
+
+def _swept(cases: Callable[[Scope], Cases], suites: str, description: str) -> Check:
+    return check(run.sweep, cases, suites, description, name=cases.__name__.lstrip("_"))
+
+
+_MOST = "full quick sanitizer first"
+_SHARED = (
+    _swept(_boundaries, f"{_MOST} interpreter", "Lengths, channels and widths round every edge, against float64"),
+    _swept(_options, _MOST, "Each optional input left out, and the small tensors in every dtype"),
+    _swept(_extremes, "full quick", "Sums that saturate silu, signed zeros and subnormal inputs"),
+    _swept(_races, "sanitizer", "One small call, for the race detector"),
+    check(run.layouts, _layouts, "full quick sanitizer", "The same bits in every layout, whatever the padding holds"),
+    check(run.agreement, _agreement, "full quick first", "The bits of the route that admits every call"),
+    check(run.repeat, _repeat, "full", "The same bits in every run"),
+    check(run.graph, _graph, "full", "The same bits from a CUDA graph"),
+    check(run.model, _model, "full", "A model's layer against float64; timed", exclusive=True),
+    check(run.far_strides, _far_strides, "full", "Rows, tokens and channels 2^31 elements apart", exclusive=True),
+    check(run.huge, _huge, "full", "Results of more than 2^31 elements", exclusive=True),
+)
+_OF_ROWS = (
+    _swept(_dilation, _MOST, "Dilated windows, shorter and longer than the row"),
+    _swept(_sequences, _MOST, "seq_idx with short sequences, repeated labels and padding"),
+    check(run.packing, _packing, "full quick first", "A packed sequence among NaN has the bits of its own call"),
+)
+_OF_OUTPUTS = (
+    check(run.splitting, _splitting, "full quick first", "Any split of a sequence gives the bits of one call"),
+    check(run.non_finite, _non_finite, "full", "An infinity or NaN reaches only the windows that hold it"),
+)
+
+FORWARD = (*_SHARED, *_OF_ROWS, *_OF_OUTPUTS)
+BACKWARD = (*_SHARED, *_OF_ROWS)
+UPDATE = (
+    *_SHARED,
+    *_OF_OUTPUTS,
+    _swept(_slots, _MOST, "Slots of a pool, skipped and out of range, with linear and circular states"),
+    _swept(_offsets, _MOST, "cu_seqlens with empty, short and long pieces, and with bad offsets"),
+)

@@ -1,0 +1,1 @@
+"""The causal depthwise convolution in front of the scan, over whole sequences and from a cached state."""

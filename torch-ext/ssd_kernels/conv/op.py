@@ -1,0 +1,118 @@
+"""The convolution as torch.library operators, for autograd and torch.compile. Callers validate first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
+from ..runtime.device import is_plain
+from . import passes, plain
+from .update import update as launch_update
+
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? initial, bool silu, int dilation"
+_TENSORS = 5
+
+library.define(f"conv({_INPUTS}, bool return_final) -> Tensor[]")
+library.define(f"conv_backward(Tensor d_out, Tensor? d_final, {_INPUTS}) -> Tensor[]")
+library.define(
+    "conv_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, "
+    "Tensor? cursors, Tensor? slots, Tensor? offsets, bool silu) -> Tensor"
+)
+conv_op, conv_backward_op, conv_update_op = ops.conv.default, ops.conv_backward.default, ops.conv_update.default
+
+
+def _backward(*inputs: Any) -> list[torch.Tensor]:
+    return [gradient for gradient in passes.backward(*inputs) if gradient is not None]
+
+
+def _update(x: torch.Tensor, state: torch.Tensor, *rest: Any) -> torch.Tensor:
+    if is_plain(x):
+        return plain.update(x, state, *rest)
+    out = launch_update(x, state, *rest)
+    torch.autograd.graph.increment_version(state)
+    return out
+
+
+library.impl("conv", passes.forward, "CompositeExplicitAutograd")
+library.impl("conv_backward", _backward, "CompositeExplicitAutograd")
+library.impl("conv_update", _update, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake(add_op_namespace_prefix("conv"), lib=library)
+def _fake_forward(x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    *_, dilation, return_final = rest
+    final = x.shape[0], (weight.shape[1] - 1) * dilation, x.shape[2]
+    return [x.new_empty(shape) for shape in (x.shape, final)[: 1 + return_final]]
+
+
+@torch.library.register_fake(add_op_namespace_prefix("conv_backward"), lib=library)
+def _fake_backward(d_out: torch.Tensor, d_final: torch.Tensor | None, *inputs: Any) -> list[torch.Tensor]:
+    x, weight, bias, _, initial = inputs[:_TENSORS]
+    return [tensor.new_empty(tensor.shape) for tensor in (x, weight, bias, initial) if tensor is not None]
+
+
+@torch.library.register_fake(add_op_namespace_prefix("conv_update"), lib=library)
+def _fake_update(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return x.new_empty(x.shape if x.dim() == 2 else x.mT.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:_TENSORS])
+    ctx.options = inputs[_TENSORS:-1]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    tensors = x, weight, bias, _, initial = ctx.saved_tensors
+    d_out = x.new_zeros(x.shape) if gradients[0] is None else gradients[0]
+    d_final = gradients[1] if len(gradients) > 1 else None
+    run = conv_backward_op if torch.is_grad_enabled() or is_observed((d_out, d_final, *tensors)) else _backward
+    results = iter(run(d_out, d_final, *tensors, *ctx.options))
+    return (
+        *(None if tensor is None else next(results) for tensor in (x, weight, bias, None, initial)),
+        None,
+        None,
+        None,
+    )
+
+
+def _refuse_second_order(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
+    raise NotImplementedError("causal_conv1d_fn has no second derivative")
+
+
+torch.library.register_autograd(add_op_namespace_prefix("conv"), _differentiate, setup_context=_save, lib=library)
+torch.library.register_autograd(add_op_namespace_prefix("conv_backward"), _refuse_second_order, lib=library)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's autograd without the dispatcher's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        results = passes.forward(*inputs)
+        _save(ctx, inputs, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return _differentiate(ctx, gradients)
+
+
+def conv(*inputs: Any) -> Sequence[torch.Tensor]:
+    """`passes.forward`, by the cheapest way that still shows the call to whatever needs to see it."""
+    tensors = inputs[:_TENSORS]
+    if is_plain(tensors[0]):
+        return plain.forward(*inputs)
+    recorded = needs_gradient(tensors)
+    run: Callable[..., Any] = conv_op if is_observed(tensors) else _Eager.apply if recorded else passes.forward
+    return run(*inputs)
+
+
+def conv_update(*inputs: Any) -> torch.Tensor:
+    if not is_observed(inputs[:-1]):
+        return _update(*inputs)
+    with torch.no_grad():
+        return conv_update_op(*inputs)

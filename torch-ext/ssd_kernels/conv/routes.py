@@ -1,0 +1,118 @@
+"""The convolution's rows of the route table, and the constants that host and kernels agree on.
+
+Each of the three main kernels comes in three forms, which give the same bits:
+
+    vector    half precision, widths to 4, channels side by side in aligned vectors
+    strided   widths to 4, any strides
+    wide      any width, strides and dtypes
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..runtime.abi import Arg, args
+from ..runtime.route import DTYPES, Route, TritonSource
+from ..runtime.targets import EVERYWHERE
+
+MAX_WIDTH = 8
+VECTOR = 4  # channels in one access of a vector route
+STEPS = 8  # the most tokens that a thread takes in one turn of its loop
+OFFSETS = 256  # how far back in cu_seqlens a program looks for a larger offset
+
+# `flags` holds the dtype of each tensor, at these positions, and then how many int32 make an integer of each list.
+X_KIND, WEIGHT_KIND, BIAS_KIND, STATE_KIND, SLOT_WORDS, CURSOR_WORDS, OFFSET_WORDS = range(0, 14, 2)
+SILU = 1 << 14
+
+FORWARD, AGES = "conv.forward", "conv.ages"
+BACKWARD, STATES, FINISH = (f"conv_backward.{step}" for step in ("tokens", "states", "finish"))
+UPDATE = "conv_update.pieces"
+
+
+def _views(names: str, dtype: str = "i16", vector: int = 1) -> tuple[Arg, ...]:
+    """Tensors of shape (rows, tokens, channels), with their strides. "i16" takes any dtype."""
+    return tuple(
+        argument
+        for name in names.split()
+        for argument in (
+            Arg(name, f"*{dtype}", 2 * vector if vector > 1 else 1),
+            *args(f"{name}_row {name}_token", "i64", vector),
+            Arg(f"{name}_channel", "i64"),
+        )
+    )
+
+
+def _filter(vector: int = 1) -> tuple[Arg, ...]:
+    return (*args("weight bias", "*i16"), Arg("dim", "i32", vector), *args("length width flags", "i32"))
+
+
+def _arguments(slot: str, dtype: str, vector: int) -> tuple[Arg, ...]:
+    out = _views("out", dtype, vector)[0]
+    walk = (*_views("initial"), Arg("ages", "*i32"), *_filter(vector), *args("dilation segment segments", "i32"))
+    if slot == FORWARD:
+        return (*_views("x", dtype, vector), out, _views("final", dtype, vector)[0], *walk)
+    if slot == BACKWARD:
+        return (*_views("x d_out dx", dtype, vector), Arg("shares", "*fp32", min(4 * vector, 16)), *walk)
+    lists = args("slots cursors offsets", "*i32")
+    return (
+        *_views("x state", dtype, vector),
+        out,
+        *lists,
+        *_filter(vector),
+        *args("pieces pool state_len head", "i32"),
+    )
+
+
+def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, channels: int, steps: int) -> Route:
+    kernel = {FORWARD: "forward", BACKWARD: "backward", UPDATE: "update"}[slot]
+    admits: dict[str, Any] = {"dtype": dtype} if dtype else {}
+    constants = {"WIDTH": width, "CHANNELS": channels, "STEPS": steps, "ADJACENT": vector > 1}
+    return Route(
+        name=".".join(filter(None, ("conv", kernel, name, dtype))),
+        slots=(slot,),
+        admits={**admits, "max_width": width, **({"aligned": True} if vector > 1 else {})},
+        source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps=2),
+        args=_arguments(slot, dtype or "i16", vector),
+        targets=EVERYWHERE,
+        tile={"tokens": steps, "channels": channels},
+    )
+
+
+def _forms(slot: str) -> Iterator[Route]:
+    for dtype in ("bf16", "fp16"):
+        yield _form(slot, "vector", dtype, 4, VECTOR, channels=256, steps=STEPS)
+    for dtype in DTYPES:
+        yield _form(slot, "strided", dtype, 4, 1, channels=128, steps=STEPS)
+    yield _form(slot, "wide", None, MAX_WIDTH, 1, channels=128, steps=2)
+
+
+def _small(slot: str, tile: dict[str, int], *arguments: Arg) -> Route:
+    step = slot.partition(".")[2]
+    constants = {name.upper(): extent for name, extent in tile.items()}
+    source = TritonSource(f"conv.{step}_kernel", f"ssd_conv_{step}", constants, warps=2)
+    return Route(f"conv.{step}", (slot,), {}, source, arguments, EVERYWHERE, tile=tile)
+
+
+ROUTES = (
+    *_forms(FORWARD),
+    _small(AGES, {"tokens": 128}, *args("labels ages", "*i32"), *args("tokens length halo words", "i32")),
+    *_forms(BACKWARD),
+    _small(
+        STATES,
+        {"channels": 128},
+        *_views("x d_out dx initial d_final"),
+        Arg("d_initial", "*i16"),
+        Arg("ages", "*i32"),
+        *_filter(),
+        Arg("dilation", "i32"),
+    ),
+    _small(
+        FINISH,
+        {"parts": 32, "channels": 32},
+        Arg("shares", "*fp32"),
+        *args("d_weight d_bias", "*i16"),
+        *args("parts dim width flags", "i32"),
+    ),
+    *_forms(UPDATE),
+)
