@@ -1,27 +1,44 @@
 {
   description = "Mamba-2 (SSD) scan and GEMM kernels for CUDA and ROCm, as a Hugging Face kernels bundle";
 
-  # There are no inputs: nix/toolchain.lock pins the compilers, and `nix run .#prefetch` puts them in the store.
+  # For `online` and `dev` alone. Nix fetches it only when one of them is asked for.
+  inputs.nixpkgs.url = "github:NixOS/nixpkgs/ec1a11210589d294f0ac99d3290a27e6c73dfa1d";
+
+  # nix/toolchain.lock pins the compilers, and `nix run .#prefetch` puts them in the store.
   outputs =
-    { self }:
+    { self, nixpkgs }:
     let
       lock = builtins.fromJSON (builtins.readFile ./nix/toolchain.lock);
-      forEachSystem =
-        outputs:
-        builtins.mapAttrs (
-          system: locked:
-          outputs (import ./nix/bundle.nix { toolchain = import ./nix/toolchain.nix { inherit system locked; }; })
-        ) lock;
+      forEachSystem = outputs: builtins.mapAttrs (system: _: outputs system) lock;
+      buildWith =
+        options: system:
+        import ./nix/bundle.nix {
+          toolchain = import ./nix/toolchain.nix ({ inherit system; locked = lock.${system}; } // options);
+        };
+      forEachBuild = outputs: forEachSystem (system: outputs (buildWith { } system));
     in
     {
-      packages = forEachSystem (build: {
+      packages = forEachBuild (build: {
         default = build.bundle build.defaultTargets;
         all = build.bundle build.allTargets;
       });
 
-      checks = forEachSystem (build: {
+      checks = forEachBuild (build: {
         audit = build.audit (build.bundle build.defaultTargets);
       });
+
+      # Under `packages` and `devShells`, these would make `nix flake check` fetch nixpkgs.
+      legacyPackages = forEachSystem (
+        system:
+        let
+          extras = import ./nix/with_nixpkgs.nix nixpkgs.legacyPackages.${system};
+          build = buildWith { inherit (extras) obtain; } system;
+        in
+        {
+          online = build.bundle build.defaultTargets;
+          dev = extras.shell;
+        }
+      );
 
       apps = forEachSystem (_: {
         prefetch = {

@@ -1,7 +1,7 @@
 # One derivation for each target, operation and language, given only the files that it reads; then one to assemble them.
 { toolchain }:
 let
-  inherit (builtins) any attrNames concatMap concatStringsSep filter head isList match pathExists readFile;
+  inherit (builtins) any attrNames concatMap concatStringsSep elem filter head isList match pathExists readFile;
 
   root = ../.;
   package = "torch-ext/ssd_kernels";
@@ -25,22 +25,46 @@ let
     in
     builtins.path { inherit name; path = root; filter = wanted; };
 
-  operations = filter (name: pathExists (root + "/${package}/${name}/routes.py")) (
-    attrNames (builtins.readDir (root + "/${package}"))
-  );
-  languagesOf = target: if match "sm_.*" target == null then [ "triton" ] else [ "triton" "cuda" ];
+  namesIn =
+    folder: pattern: filter (name: match pattern name != null) (attrNames (builtins.readDir (root + "/${folder}")));
+  captures = pattern: file: map head (filter isList (builtins.split pattern (readFile (root + "/${file}"))));
+
+  operations = filter (name: pathExists (root + "/${package}/${name}/routes.py")) (namesIn package ".*");
+
+  languagesOf =
+    target: operation:
+    let
+      has = folder: pattern: namesIn folder pattern != [ ];
+    in
+    (if has "${package}/${operation}" ".*_kernels?\\.py" then [ "triton" ] else [ ])
+    ++ (if match "sm_.*" target != null && has "csrc" "${operation}.*\\.cu" then [ "cuda" ] else [ ]);
+
+  # An operation, and each other one that its `files` import with `from ..other`, directly or not.
+  withImported =
+    files: operation:
+    let
+      importsOf = folder: concatMap (file: captures "from \\.\\.([a-z0-9_]+)" "${folder}/${file}") (namesIn folder files);
+      keyed = map (key: { inherit key; });
+    in
+    map (item: item.key) (
+      builtins.genericClosure {
+        startSet = keyed [ operation ];
+        operator = item: keyed (filter (name: elem name operations) (importsOf "${package}/${item.key}"));
+      }
+    );
 
   compile =
     target: operation: language:
     let
+      files = if language == "triton" then "(routes|.*_kernels?)\\.py" else "routes\\.py";
       sources = select "${operation}-${language}-sources" (
         [
           "nix/(compile_routes|nvrtc|sources)\\.py"
           "${package}/runtime/(abi|route|targets)\\.py"
-          "${package}/${operation}/routes\\.py"
         ]
+        ++ map (name: "${package}/${name}/${files}") (withImported files operation)
         ++ {
-          triton = [ "${package}/runtime/(compiler|triton_math)\\.py" "${package}/${operation}/.*_kernels?\\.py" ];
+          triton = [ "${package}/runtime/(compiler|triton_math)\\.py" ];
           cuda = [ "csrc/${operation}.*" "csrc/[^/]*\\.cuh" ];
         }.${language}
       );
@@ -55,16 +79,14 @@ let
 
   compileAll =
     target:
-    concatMap (operation: map (compile target operation) (languagesOf target)) operations;
+    concatMap (operation: map (compile target operation) (languagesOf target operation)) operations;
 in
 {
   defaultTargets =
     map (capability: "sm_${builtins.replaceStrings [ "." ] [ "" ] capability}") config.torch-noarch.cuda_capabilities
     ++ config.torch-noarch.rocm_archs;
 
-  allTargets = map head (
-    filter isList (builtins.split "Target\\(\"([a-z0-9_]+)\"" (readFile (root + "/${package}/runtime/targets.py")))
-  );
+  allTargets = captures "Target\\(\"([a-z0-9_]+)\"" "${package}/runtime/targets.py";
 
   bundle =
     targets:

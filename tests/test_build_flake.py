@@ -35,6 +35,15 @@ def fill(out, VALUE: tl.constexpr):
     "csrc/other.cu": "",
     "README.md": "",
 }
+# The attributes that nix/with_nixpkgs.nix uses, with nothing behind them.
+NIXPKGS_STAND_IN = """{ outputs = { self }: { legacyPackages.x86_64-linux = {
+  runCommand = name: attributes: script:
+    derivation (attributes // { inherit name; system = "x86_64-linux"; builder = "/bin/sh"; args = [ "-c" script ]; });
+  mkShell = attributes: attributes;
+  python312.withPackages = choose: choose { pip = "pip"; };
+  lib = { makeLibraryPath = toString; fetchers.proxyImpureEnvVars = [ ]; };
+  stdenv.cc.cc = "cc"; zlib = "zlib"; cacert = "cacert"; git = "git"; gnumake = "make";
+}; }; }"""
 
 pytestmark = pytest.mark.skipif(not shutil.which("nix"), reason="needs Nix")
 
@@ -92,6 +101,52 @@ def test_an_edit_rebuilds_only_what_reads_that_file(flake, file, rebuilt):
     before = steps(flake)
     (flake / file).write_text((flake / file).read_text() + "\n")
     assert {name for name, path in steps(flake).items() if path != before[name]} == rebuilt
+
+
+def test_an_operation_sees_the_routes_and_kernels_that_it_imports_and_has_no_step_for_a_missing_language(flake):
+    user = flake / PACKAGE / "user"
+    user.mkdir()
+    (user / "routes.py").write_text(
+        "from dataclasses import replace\n"
+        "from ..tiny.routes import ROUTES as TINY, TritonSource\n"
+        'ROUTES = [replace(TINY[0], name="user", source=TritonSource("user.call_kernel", "call"))]\n'
+    )
+    (user / "call_kernel.py").write_text(
+        "import triton\nfrom ..tiny.fill_kernel import fill\n@triton.jit\ndef call(out):\n    fill(out, 3)\n"
+    )
+    done = build(flake)
+    assert done.returncode == 0, done.stderr
+    before = steps(flake)
+    assert [name for name in before if "user" in name] == ["sm_80-user-triton"]
+    edit(flake / PACKAGE / "tiny/fill_kernel.py", "out, VALUE)", "out, -VALUE)")
+    assert steps(flake)["sm_80-user-triton"] != before["sm_80-user-triton"]
+
+
+def test_online_is_the_default_package_with_fetchers_from_nixpkgs(flake, tmp_path_factory):
+    nixpkgs = tmp_path_factory.mktemp("nixpkgs")
+    (nixpkgs / "flake.nix").write_text(NIXPKGS_STAND_IN)
+
+    def output(*command):
+        done = nix(flake, "nix", *command, "--override-input", "nixpkgs", f"path:{nixpkgs}", "--no-write-lock-file")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert output("eval", f"path:{flake}#online.outPath") == output("eval", f"path:{flake}#default.outPath")
+    closure = output("show-derivation", "--recursive", f"path:{flake}#online")
+    assert "prefetch.py --only ssd-kernels-python" in closure and "not in the Nix store yet" not in closure
+    assert "make" in output("eval", f"path:{flake}#dev.packages")
+
+
+def test_a_checkout_builds_from_elsewhere_and_passes_the_flake_check_without_nixpkgs(flake, tmp_path_factory):
+    shutil.copytree(ROOT / "harness", flake / "harness", ignore=shutil.ignore_patterns("__pycache__"))
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "All")):
+        subprocess.run(["git", *command], cwd=flake, check=True, capture_output=True)
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    for command in (("build",), ("flake", "check", "--no-build")):
+        done = nix(elsewhere, "nix", *command, "--offline", f"git+file://{flake}")
+        assert done.returncode == 0, done.stderr
+    assert sorted(path.name for path in (elsewhere / "result").iterdir()) == ["torch-cpu", "torch-cuda"]
 
 
 def test_all_takes_every_known_target(flake):

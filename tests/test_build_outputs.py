@@ -30,8 +30,8 @@ def validate_digest(folder):
     digest.validate(Digest.hash_variant(digest.algorithm, folder))
 
 
-def test_kernels_reads_build_toml_and_each_backend_has_a_variant(variants):
-    assert {str(backend).lower() for backend in Build.open(ROOT).general.backends} == set(variants)
+def test_kernels_reads_build_toml_and_each_backend_has_a_variant(variants, cpu):
+    assert {str(backend).lower() for backend in Build.open(ROOT).general.backends} == {*variants, "cpu"}
 
 
 def test_each_route_has_an_object_for_each_of_its_targets_and_there_are_no_others(variants):

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 ROOT = Path(__file__).resolve().parent.parent
 setup = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/setup_venv.py")))
@@ -57,6 +58,18 @@ def test_make_builds_from_a_copy_where_nix_cannot_read_the_checkout(tmp_path, na
         subprocess.run(["git", "init", "--quiet", checkout], check=True)
     command = ["make", "--dry-run", "--old-file=setup", "-f", ROOT / "Makefile", "build", "PACKAGE=default"]
     assert f"nix build '{flake}#default'".encode() in subprocess.check_output(command, cwd=checkout)
+
+
+def test_an_update_of_the_lock_keeps_its_pins_and_never_goes_back(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "nix")
+    allowed = runpy.run_path(str(ROOT / "nix/update_lock.py"))["allowed"]
+    locked = toolchain.read_lock()
+    for wheel in locked["wheels"]:
+        releases = SpecifierSet(allowed(wheel))
+        assert wheel["version"] in releases and "1.0" not in releases
+        assert ("99.0" in releases) == (wheel["name"] == "triton" and "only_for" not in wheel)
+    pinned = [package for package in locked["wheels"] + locked["conda"] if "pin" in package]
+    assert all(package["pin"]["why"] and package["pin"]["versions"] in allowed(package) for package in pinned)
 
 
 def test_a_download_with_another_hash_is_refused(tmp_path):

@@ -18,7 +18,7 @@ import math
 from functools import cached_property
 
 import torch
-from torch.nn.functional import pad, threshold_
+from torch.nn.functional import pad
 
 from .routes import BLOCK, MIN_LOG2_DECAY
 
@@ -95,7 +95,7 @@ class Blocks:
 
 
 def _decay(logs: torch.Tensor) -> torch.Tensor:
-    return threshold_(logs.float().clamp_(math.log(_LEAST_DECAY) - 1, _MAX_LOG).exp_(), _LEAST_DECAY, 0.0)
+    return torch.threshold_(logs.float().clamp_(math.log(_LEAST_DECAY) - 1, _MAX_LOG).exp_(), _LEAST_DECAY, 0.0)
 
 
 def _total(tensor: torch.Tensor) -> torch.Tensor:
