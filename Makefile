@@ -7,7 +7,7 @@ NIX := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/with-nix
 IN_GIT := $(shell test -e .git && git rev-parse 2>/dev/null && pwd -P | LC_ALL=C grep -x '[A-Za-z0-9/._-]*')
 FLAKE := $(if $(IN_GIT),.,path:./build/flake)
 
-.PHONY: qualify test lint check reproduce build prefetch setup
+.PHONY: qualify test lint check reproduce build prefetch lock setup
 
 qualify: build
 	$(BIN)/ssd-qualify run $(ARGS)
@@ -19,6 +19,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python nix/actionlint.py .github/workflows/*.yml
 
 check: prefetch
 	$(NIX) nix flake check --print-build-logs $(FLAKE)
@@ -35,6 +36,9 @@ ifneq ($(FLAKE),.)
 	cp -R flake.nix flake.lock build.toml nix csrc torch-ext harness build/flake
 endif
 	$(NIX) nix run '$(FLAKE)#prefetch'
+
+lock: setup
+	$(NIX) $(BIN)/python nix/update_lock.py
 
 setup: .venv/ready
 
