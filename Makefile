@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python nix/actionlint.py .github/workflows/*.yml
+	$(BIN)/python nix/actionlint.py -config-file .github/actionlint.yaml .github/workflows/*.yml
 
 check: prefetch
 	$(NIX) nix flake check --print-build-logs $(FLAKE)
