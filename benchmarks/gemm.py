@@ -12,6 +12,7 @@ from ssd_qualify.text import table
 
 from . import runner, timing
 from .correctness import relative_error
+from .gemm_calls import KINDS, Kind
 from .workloads import DTYPES, GEMMS, OTHER_GEMMS, Gemm
 
 TOLERANCE = {"bf16": 1e-2, "fp16": 2e-3, "tf32": 3e-3, "fp32": 2e-5}
@@ -47,6 +48,25 @@ def measure(bundle: Path, workload: Gemm) -> runner.Json:
     } | {"speedup": times["peer"] / times["ours"], "routes": list(dict.fromkeys(item.route for item in launches))}
 
 
+def measure_host(bundle: Path, kind: Kind) -> runner.Json:
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = kind.dtype == "tf32"
+    kernels = runner.load(bundle)
+    ours, peer = kind.calls(kernels, timing.DEVICE)
+    ours()  # what follows is remembered, as a model's calls are
+    with kernels.record_launches() as launches:
+        error = relative_error(ours().detach().clone(), peer().detach().double())
+    if not error < TOLERANCE[kind.dtype]:
+        raise AssertionError(f"the result differs from torch's by {error}")
+    times = {name: {"host_us": timing.host_us(call, rounds=20)} for name, call in (("ours", ours), ("peer", peer))}
+    return {**times, "routes": [launch.route for launch in launches]}
+
+
+def describe_host(row: runner.Json) -> str:
+    sides = "".join(f"{row[name]['host_us']:27.1f}" for name in ("ours", "peer"))
+    return f"{sides}{'':11}{' '.join(row['routes'])}"
+
+
 def describe(row: runner.Json) -> str:
     sides = (
         f"{row[name]['ms']:9.4f}{row[name]['tflops']:9.1f}{row[name]['host_us']:9.0f}" for name in ("ours", "peer")
@@ -77,16 +97,18 @@ def summarize(rows: Sequence[runner.Json]) -> list[runner.Json]:
 
 def main() -> int:
     given = runner.parser(__doc__, "gemm").parse_args()
-    workloads = runner.choose(GEMMS + OTHER_GEMMS, GEMMS + OTHER_GEMMS, given.only)
+    known: list[Gemm | Kind] = [*GEMMS, *OTHER_GEMMS, *KINDS]
+    workloads = runner.choose(known, known, given.only)
     report, worker = runner.Report(given), runner.Worker(given.timeout)
     columns = ("ours ms", "TFLOP/s", "host µs", "peer ms", "TFLOP/s", "host µs", "speed-up")
     print(f"{'dtype-op-MxKxN':<26}" + "".join(f"{column:>9}" for column in columns) + "  route", flush=True)
     try:
         for workload in workloads:
-            report.add(workload, worker.run(measure, given.bundle, workload), describe)
+            function, words = (measure_host, describe_host) if isinstance(workload, Kind) else (measure, describe)
+            report.add(workload, worker.run(function, given.bundle, workload), words)
     finally:
         worker.close()
-    summary = report.data["summary"] = summarize(report.data["rows"])
+    summary = report.data["summary"] = summarize([row for row in report.data["rows"] if "layer" in row["workload"]])
     report.save()
     keys = list(dict.fromkeys(key for entry in summary for key in entry))
     print(

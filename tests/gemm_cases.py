@@ -13,6 +13,12 @@ _fmaf = ctypes.CDLL(ctypes.util.find_library("m") or "libm.so.6").fmaf
 _fmaf.restype, _fmaf.argtypes = ctypes.c_float, [ctypes.c_float] * 3
 
 
+def products(k, launches):
+    """The routes of the launches that multiply, without those that stage operands."""
+    names = {route["name"] for route in k.routes() if "gemm.product" in route["slots"]}
+    return [launch.route for launch in launches if launch.route in names]
+
+
 def runnable_routes(k, device):
     """Each GEMM route that can be forced here, once for every op that it admits."""
     with k.record_launches() as launches:

@@ -37,6 +37,8 @@ TABLE = [
     route("exact", GEMM, TILE, dtype="fp32", precision="exact"),
     route("tf32", GEMM, TILE, dtype="fp32", op="nn", precision="tf32"),
     route("transpose", ["gemm.transpose"], {"side": 64}, dtype="fp32"),
+    route("copy", ["gemm.copy"], {"rows": 16, "columns": 128}),
+    route("ends", ["gemm.ends"], {"groups": 256}),
     route("sweep", ["scan.forward", "scan_backward.states"], {"tokens": 64}, dtype="fp16", max_dstate=64),
     route("offsets", ["scan.spans_from_offsets"]),
     route("labels", ["scan.spans_from_labels"]),

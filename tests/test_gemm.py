@@ -15,6 +15,7 @@ from gemm_cases import (
     assert_within_bound,
     framed,
     normal,
+    products,
     runnable_routes,
     sequential,
     special_values,
@@ -43,7 +44,7 @@ def test_every_route_is_right_among_poisoned_padding(k, device, margin):
         with k.force_route(route["name"]), k.record_launches() as launches:
             views = [framed(matrix, margin)[0] for matrix in stored(a, b, op)]
             result = k.gemm(*views, op=op, bias=bias, alpha=-1.5, beta=0.25, out=out, precision=precision)
-        assert [launch.route for launch in launches if launch.route != "gemm_transpose"] == [route["name"]], launches
+        assert products(k, launches) == [route["name"]], launches
         assert result is out, route["name"]
         assert_within_bound(out, a, b, -1.5, 0.25, before, bias, tf32=precision == "tf32")
         assert frame.isnan().sum() == frame.numel() - m * n, f"{route['name']} wrote outside out"
@@ -142,7 +143,7 @@ def test_out_may_share_memory_with_an_input(k, device, alias):
 def test_tiles_that_wrap_into_a_second_grid_axis_cover_the_output_once(k, device):
     like = {"dtype": torch.float16, "device": device}
     a, b, before = normal(1, 9 * 128 + 1, 8, **like), normal(2, 8, 136, **like), normal(3, 9 * 128 + 1, 136, **like)
-    narrow_grid = mock.patch.object(sys.modules[f"{k.__name__}.gemm.product"], "GRID_WIDTH", 7)
+    narrow_grid = mock.patch.object(sys.modules[f"{k.__name__}.gemm.staging"], "GRID_WIDTH", 7)
     # Hopper's own routes have a resident grid.
     tiled = next(
         route["name"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from gemm_cases import DTYPES, OPS, assert_same_bits, assert_within_bound, normal, stored
+from gemm_cases import DTYPES, OPS, assert_same_bits, assert_within_bound, normal, products, stored
 
 
 def leaves(device, op, m=5, dtype=torch.float32):
@@ -45,7 +45,7 @@ def test_only_the_gradients_asked_for_are_computed(k, device, wanted):
     result = k.gemm(a, b, op="nt", bias=bias)
     with k.record_launches() as launches:
         result.sum().backward()
-    assert len(launches) == (wanted != 2), launches
+    assert len(products(k, launches)) == (wanted != 2), launches
     expected = torch.autograd.grad(torch.addmm(bias, a, b.t()).sum(), inputs[wanted])
     torch.testing.assert_close(inputs[wanted].grad, expected[0])
 

@@ -39,14 +39,23 @@ def fenced(tensor):
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("op", OPS)
 def test_the_source_keeps_the_exact_rule_at_every_edge(k, op, tmp_path):
-    product, abi, table = (sys.modules[f"{k.__name__}.{name}"] for name in ("gemm.product", "runtime.abi", "table"))
+    names = "gemm.product", "gemm.planning", "gemm.staging", "runtime.abi", "table"
+    product, planning, staging, abi, table = (sys.modules[f"{k.__name__}.{name}"] for name in names)
     route = table.ROUTES[f"gemm_cuda_fp32_{op}"]
     library, packer = build(route.source, tmp_path), abi.packer(abi.layout(route.args), len(route.args))
 
-    def launch(route, device, grid, *values):
-        library.launch(*grid[:2], route.source.threads, packer.pack(*values))
+    def launch(given, device, grid, *values, interpret=product.launch):
+        if given is route:
+            library.launch(*grid[:2], route.source.threads, packer.pack(*values))
+        else:
+            interpret(given, device, grid, *values)
 
-    with mock.patch.multiple(product, launch=launch, _select=lambda *_, **__: route, GRID_WIDTH=7):
+    with (
+        k.force_route("gemm_copy"),  # so that no call is remembered
+        mock.patch.object(product, "launch", launch),
+        mock.patch.object(planning, "select", lambda *_, **__: route),
+        mock.patch.object(staging, "GRID_WIDTH", 7),
+    ):
         for values in (normal, special_values):
             for terms in (1, 4, 7, 8, 9, 16, 17, 25):
                 a, b, before, bias = values(1, 9, terms), values(2, terms, 7), values(3, 9, 7), values(4, 7)

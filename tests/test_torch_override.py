@@ -7,6 +7,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.functional import linear
 
+from gemm_cases import products
+
 on_device = pytest.mark.on_device
 
 # Each takes a function that draws tensors, and must launch one product.
@@ -37,11 +39,6 @@ def whole_numbers(device, dtype=torch.bfloat16):
     return lambda *shape: torch.randint(-2, 3, shape, generator=generator).to(device, dtype)
 
 
-def products(k, launches):
-    names = {route["name"] for route in k.routes() if "gemm.product" in route["slots"]}
-    return [launch for launch in launches if launch.route in names]
-
-
 @on_device
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", CALLS)
@@ -50,7 +47,7 @@ def test_torchs_products_are_served(k, device, name, mode):
         with k.override_torch(strict=True):
             found = CALLS[name](whole_numbers(device))
         expected = CALLS[name](whole_numbers(device))
-    assert len(launches) == 1, launches
+    assert len(products(k, launches)) == 1, launches
     assert found.dtype == expected.dtype and torch.equal(found, expected), (found, expected)
 
 
@@ -110,7 +107,7 @@ def test_torch_is_restored_after_nesting_and_after_an_exception(k, device):
             raise KeyError
         a @ a
     admitted = {route["name"]: route["admits"] for route in k.routes()}
-    assert [admitted[launch.route]["precision"] for launch in products(k, launches)] == ["tf32", "exact"]
+    assert [admitted[name]["precision"] for name in products(k, launches)] == ["tf32", "exact"]
     assert table() == before
 
 

@@ -17,7 +17,7 @@ class Fault(NamedTuple):
 
 DOT, EXACT, TILE = "gemm/dot_kernel.py", "gemm/exact_kernel.py", "gemm/tile_kernel.py"
 PRODUCT, SELECTION, TRANSPOSE = "gemm/product.py", "gemm/selection.py", "gemm/transpose_kernel.py"
-_STORE, _LAYOUT = "    dtype: tl.constexpr = out[0]", "    if not (m and n and batches):"
+_STORE, _LAYOUT = "    dtype: tl.constexpr = out[0]", "    tensors = a, b, bias, residual, row_counts, out"
 SWEEP, SPANS, PROBLEM = "scan/sweep_kernel.py", "scan/spans_kernels.py", "scan/problem.py"
 
 # fmt: off
@@ -32,7 +32,7 @@ FAULTS = (
           "(i[:, None] < rows)", "(i[:, None] < rows - 1)",
           "gemm.probe", "got nan"),
     Fault("a reduction order that follows M", PRODUCT,
-          _LAYOUT, "    if m == 1:\n        a, b = a.flip(1), b.flip(1)\n" + _LAYOUT,
+          _LAYOUT, "    if len(a) == 1:\n        a, b = a.flip(1), b.flip(1)\n" + _LAYOUT,
           "gemm.row_invariance", "differs from the same rows", "fp32"),
     Fault("a product rounded before its sum", EXACT,
           "fma(tl.load(a_term + i), tl.load(b_term + j), total)", "tl.load(a_term + i) * tl.load(b_term + j) + total",
@@ -54,7 +54,7 @@ FAULTS = (
           "gemm.far_strides", "rows of a far apart"),
     Fault("a result that changes from run to run", PRODUCT,
           _LAYOUT, "    product.runs = getattr(product, 'runs', 0) + 1\n"
-          "    alpha *= 1 + product.runs * 2.0**-23\n" + _LAYOUT,
+          "    options = options._replace(alpha=options.alpha * (1 + product.runs * 2.0**-23))\n" + _LAYOUT,
           "gemm.repeat", "changed within", "fp32"),
     Fault("a route with other bits for a few M", SELECTION,
           "    if SLOT not in ", "    from .routes import ROUTES\n    if 42 < request.get('m', 0) < 51:\n"
@@ -79,9 +79,15 @@ FAULTS = (
     Fault("a group that starts at a tile's edge", TILE,
           " + _start_of(batch, ends, m, batches) % TILE_M", "",
           "gemm.grouped", "differs from single calls"),
-    Fault("row counts that wrap when added", PRODUCT,
-          ".clamp(0, m).cumsum(0)", ".clamp(min=0).cumsum(0).clamp(min=0)",
-          "gemm.bad_counts", "differs from single calls"),
+    Fault("a huge row count taken for none", "gemm/ends_kernel.py",
+          "tl.minimum(tl.maximum(rows, 0), m)", "tl.minimum(tl.maximum(rows, 0), m) - (rows > m) * m",
+          "gemm.ends", "differs from single calls"),
+    Fault("a copy padded with what lay there", "gemm/copy_kernel.py",
+          "tl.where(j < width, ", "tl.where(j < columns, ",
+          "gemm.copying", "got nan"),
+    Fault("workspaces that overlap in a remembered call", "gemm/repeats.py",
+          "base + offset for", "base for",
+          "gemm.remembered", "differs in a remembered call"),
     Fault("a transposition that drops a line", TRANSPOSE,
           "(i < lines))", "(i < lines - 1))",
           "gemm.transposition", "got nan", "fp32"),

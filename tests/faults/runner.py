@@ -24,6 +24,7 @@ from ssd_qualify.checks import Options, plan, run_case
 SOURCES = Path(__file__).resolve().parents[2] / "torch-ext" / "ssd_kernels"
 SLOTS = {"gemm": "gemm.product", "scan": "scan.forward", "scan_backward": "scan_backward.reverse"}
 SLOTS["gemm.transposition"] = "gemm.transpose"
+SLOTS.update({"gemm.copying": "gemm.copy", "gemm.remembered": "gemm.copy", "gemm.ends": "gemm.ends"})
 
 
 def first_failure(folder, check, precision):

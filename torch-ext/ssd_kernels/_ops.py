@@ -26,18 +26,27 @@ def is_observed(tensors: tuple[torch.Tensor | None, ...]) -> bool:
 
     So does the dispatcher if a tensor is lazily negated or lazily zero, since its memory does not hold its values.
     """
-    return (
+    if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
-        or any(type(t) not in _PLAIN or t.is_neg() or t._is_zerotensor() for t in tensors if t is not None)
-    )
+    ):
+        return True
+    # Every call pays for these loops, and generators would double their time.
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor()):
+            return True
+    return False
 
 
 def needs_gradient(tensors: tuple[torch.Tensor | None, ...]) -> bool:
     """Whether autograd must record this call. A forward-mode tangent is refused, since it would be dropped."""
-    given = [tensor for tensor in tensors if tensor is not None]
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in given):
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors if tensor is not None
+    ):
         raise ValueError("a tensor has a forward-mode tangent, but ssd-kernels has only reverse-mode gradients")
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from . import gemm_checks
 from .draws import Draws, upload
 from .gemm_checks import Gemm, Shape
 from .gemm_oracle import SMOOTH, Product, finished, fused
@@ -37,7 +36,7 @@ _FAR_BIASES = (-1e4, 1e4, -104.0, 89.0, -89.0, -20.0, -5.0, 5.0)
 _ROW_STEP = 8
 
 
-def _draw(gemm: Gemm, shape: Shape, options: dict[str, Any], beta: float = 0.0, lead: Sequence[int] = ()) -> Product:
+def draw(gemm: Gemm, shape: Shape, options: dict[str, Any], beta: float = 0.0, lead: Sequence[int] = ()) -> Product:
     """Sums of order 1, with a bias, and with a residual if `options` say how to apply one."""
     (m, n, k), draws = shape, Draws(f"{shape} {list(lead)}", gemm.trial.device)
     dtype = options.get("out_dtype") or gemm.dtype
@@ -63,7 +62,7 @@ def fusions(trial: Trial, op: str, precision: str, shape: Shape, step: int) -> N
     gemm = Gemm(trial, op, precision)
     for index, options in list(enumerate(_FUSIONS))[::step]:
         gemm.remark = f" {options}"
-        product = _draw(gemm, shape, options, beta=0.5 * (index % 2))
+        product = draw(gemm, shape, options, beta=0.5 * (index % 2))
         assert product.bias is not None
         product.bias[: len(_FAR_BIASES)].copy_(upload(torch.tensor(_FAR_BIASES), trial.device))
         # The bound on the sum could hide a poor epilogue, so that is also judged alone, from the kernel's own sums.
@@ -85,7 +84,7 @@ def wide_output(trial: Trial, op: str, precision: str, shapes: list[Shape]) -> N
     gemm = Gemm(trial, op, precision)
     gemm.remark = " out_dtype=float32"
     for shape in shapes:
-        product = _draw(gemm, shape, {"out_dtype": torch.float32})
+        product = draw(gemm, shape, {"out_dtype": torch.float32})
         wide = gemm.verified(product)["out"]
         rounded = {"out": wide.to(gemm.dtype)}
         trial.expect_same("is not the float32 result, rounded", gemm.run(replace(product, out_dtype=None)), rounded)
@@ -115,8 +114,8 @@ def batched(trial: Trial, op: str, precision: str, shapes: list[Shape], batch: i
     gemm, parts = Gemm(trial, op, precision), [(index, index) for index in range(batch)]
     for shape in shapes:
         gemm.remark = f" batch={batch}"
-        _expect_single_calls(gemm, _draw(gemm, shape, _FUSIONS[3], 0.5, [batch]), "aligned", parts)
-        product = _draw(gemm, shape, {"out_dtype": torch.float32}, 0.0, [batch])
+        _expect_single_calls(gemm, draw(gemm, shape, _FUSIONS[3], 0.5, [batch]), "aligned", parts)
+        product = draw(gemm, shape, {"out_dtype": torch.float32}, 0.0, [batch])
         assert product.bias is not None
         _expect_single_calls(gemm, replace(product, bias=product.bias[0]), "sequence_major", parts)
         for name in ("a", "b"):
@@ -130,8 +129,8 @@ def _expect_groups(gemm: Gemm, shape: Shape, counts: list[int], turn: int) -> No
     """Counts are clamped at 0, groups are cut at the last row, and the last group takes the rows that are left."""
     (m, n, k), groups = shape, len(counts)
     gemm.remark = f" row_counts={counts}"
-    product = _draw(gemm, shape, (_FUSIONS[3], {"out_dtype": torch.float32})[turn % 2], 0.5 * (1 - turn % 2))
-    matrices = _draw(gemm, (1, n, k), {}, lead=[groups])
+    product = draw(gemm, shape, (_FUSIONS[3], {"out_dtype": torch.float32})[turn % 2], 0.5 * (1 - turn % 2))
+    matrices = draw(gemm, (1, n, k), {}, lead=[groups])
     narrow = all(abs(count) < 1 << 31 for count in counts) and turn % 2 == 0
     row_counts = upload(torch.tensor(counts, dtype=torch.int32 if narrow else torch.int64), gemm.trial.device)
     product = replace(product, b=matrices.b, bias=product.bias if turn % 2 else matrices.bias, row_counts=row_counts)
@@ -148,20 +147,6 @@ def grouped(trial: Trial, op: str, precision: str, n: int, k: int, counts: list[
 def bad_counts(trial: Trial, op: str, precision: str, shape: Shape, counts: list[list[int]]) -> None:
     for turn, sizes in enumerate(counts):
         _expect_groups(Gemm(trial, op, precision), shape, sizes, turn)
-
-
-def transposition(trial: Trial, carrier: str, shapes: list[Shape], far: bool) -> None:
-    """Through a product route that needs it. Unaligned layouts are transposed by torch, and must give the same bits."""
-    with trial.bundle.force_route(carrier):
-        if far:
-            gemm_checks.far_strides(trial, "nn", "fp32", shapes[0])
-        elif trial.sanitized:  # racecheck is slow on the carrier, so it gets one call a shape
-            gemm = Gemm(trial, "nn", "fp32")
-            for shape in shapes:
-                gemm.verified(gemm.draw(shape))
-        else:
-            gemm_checks.layouts(trial, "nn", "fp32", shapes)
-            batched(trial, "nn", "fp32", shapes[:1], 2)
 
 
 def changes(choice: Callable[[int], object], most: int) -> list[int]:

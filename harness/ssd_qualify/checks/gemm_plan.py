@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 from . import gemm_checks as run
 from . import gemm_features as features
+from . import gemm_staging
 from .cases import K_CASES, TAIL_CASES, Cases, Check, Scope, check
 
 
@@ -188,19 +188,6 @@ def _huge(scope: Scope, op: str) -> Cases:
         yield "", {"shape": shape}
 
 
-def _transposition(scope: Scope, far: bool) -> Cases:
-    if features.PRODUCT in scope.slots or scope.precision != "fp32":
-        return
-    side, wanted = scope.route["tile"]["side"], {"dtype": "fp32", "precision": "exact"}
-    carriers = [other["name"] for other in scope.table if other["admits"] == wanted]
-    # One carrier transposes a and another b. Either must have whole vectors in a row, and any number of rows.
-    shapes = [[side + 1, side + 4, 2 * side + 4], [3, 4, side + 3], [side - 1, 3, 4], [1, side, side]]
-    if not scope.roomy:
-        shapes = [[side + 1, 4, 4], [3, side + 4, 3]]
-    if carriers:
-        yield "", {"carrier": carriers[0], "shapes": [[40, 48, 24]] if far else shapes, "far": far}
-
-
 def _check(
     function: Callable[..., None],
     cases: Callable[[Scope, str], Cases],
@@ -250,18 +237,5 @@ CHECKS = (
     _check(run.model, _model, "full", "A model's projection, several waves, against float64; timed", exclusive=True),
     _check(run.far_strides, _far_strides, "full first", "Rows more than 2^31 elements apart", exclusive=True),
     _check(run.huge, _huge, "full", "An output of more than 2^31 elements", exclusive=True),
-    check(
-        features.transposition,
-        functools.partial(_transposition, far=False),
-        "full quick sanitizer interpreter",
-        "An operand transposed by the bundle gives the bits of one transposed by torch",
-    ),
-    check(
-        features.transposition,
-        functools.partial(_transposition, far=True),
-        "full",
-        "The transposition of rows more than 2^31 elements apart",
-        name="far_transposition",
-        exclusive=True,
-    ),
+    *gemm_staging.CHECKS,
 )

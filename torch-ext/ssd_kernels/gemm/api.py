@@ -8,10 +8,12 @@ from typing import Any, Optional
 import torch
 
 from .._ops import is_observed, needs_gradient
+from ..runtime.device import is_plain
 from ..runtime.tensors import check_float, check_tensor
 from . import repeats
-from .ops import gemm_into_op, gemm_op
-from .product import product
+from .ops import multiply, recorded
+from .options import Options, Tensors
+from .planning import plan_of
 from .validation import BATCHED, GROUPED, SINGLE, Form, check_agreement, check_devices, checked_options
 
 Limits = tuple[Optional[float], Optional[float]]
@@ -50,7 +52,7 @@ def gemm(
     `out` and `residual` are float32 instead. Without `out`, the call is differentiable and follows autocast.
     """
     options = op, precision, alpha, beta, activation, clamp, residual_op, out_dtype
-    return _multiply(SINGLE, a, b, bias, residual, None, out, options)
+    return _multiply(SINGLE, (a, b, bias, residual, None, out), options)
 
 
 def batched_gemm(
@@ -75,7 +77,7 @@ def batched_gemm(
     or (batch, N).
     """
     options = op, precision, alpha, beta, activation, clamp, residual_op, out_dtype
-    return _multiply(BATCHED, a, b, bias, residual, None, out, options)
+    return _multiply(BATCHED, (a, b, bias, residual, None, out), options)
 
 
 def grouped_gemm(
@@ -102,72 +104,73 @@ def grouped_gemm(
     and the last group takes all rows that are left. Only a and `residual` have gradients.
     """
     options = op, precision, alpha, beta, activation, clamp, residual_op, out_dtype
-    return _multiply(GROUPED, a, b, bias, residual, row_counts, out, options)
+    return _multiply(GROUPED, (a, b, bias, residual, row_counts, out), options)
 
 
 def linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, precision: str = "exact"
 ) -> torch.Tensor:
     """x·weightᵀ + bias for x (..., K) and weight (N, K). A row's bits, and its gradient's, ignore the other rows."""
-    check_tensor("x", x)
-    check_tensor("weight", weight)
-    shape = x.shape
-    if not shape or weight.ndim != 2 or shape[-1] != weight.shape[1]:
-        raise ValueError(f"x is {tuple(shape)} and weight is {tuple(weight.shape)}, but must be (..., K) and (N, K)")
-    rows = x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), shape[-1])
     options = "nt", precision, 1.0, 0.0, None, None, "add", None
-    result = _multiply(_LINEAR, rows, weight, bias, None, None, None, options)
-    return result if len(shape) == 2 else result.view(*shape[:-1], weight.shape[0])
+    return _multiply(_LINEAR, (x, weight, bias, None, None, None), options)
 
 
 _LINEAR = SINGLE._replace(a="x", b="weight")
 
 
-def _multiply(
-    form: Form,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    residual: torch.Tensor | None,
-    row_counts: torch.Tensor | None,
-    out: torch.Tensor | None,
-    given: tuple[Any, ...],
-) -> torch.Tensor:
-    signature, inputs = None, (a, b, bias)
-    if residual is None and out is None and form is not GROUPED and not (is_observed(inputs) or needs_gradient(inputs)):
-        signature = repeats.signature_of(a, b, bias, form, given)
-        repeated = None if signature is None else repeats.repeat(signature, a, b, bias)
-        if repeated is not None:
-            return repeated
-
-    check_devices(form, a, b, bias, residual, row_counts, out)
-    if out is None and torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
-        a, b, bias = _autocast(form.a, a), _autocast(form.b, b), None if bias is None else _autocast("bias", bias)
-        if residual is not None and given[-1] is not torch.float32:
-            residual = _autocast("residual", residual)
-    options = checked_options(a.dtype, out is not None, *given)
-    check_agreement(form, a, b, bias, residual, row_counts, out, options.op, options.out_dtype)
-    if signature is not None:
-        return repeats.first(signature, a, b, bias, options)
-
-    tensors = a, b, bias, residual, row_counts, out
-    wants_gradient = needs_gradient(tensors)
-    if wants_gradient and out is not None:
-        raise ValueError("out is given and a tensor requires a gradient; leave out unset, or use torch.no_grad()")
-    if wants_gradient and row_counts is not None and needs_gradient((b, bias)):
-        raise ValueError("b or bias requires a gradient, but grouped_gemm has none for them; detach them")
-    if wants_gradient or is_observed(tensors):
-        if out is None:
-            result: torch.Tensor = gemm_op(*tensors[:-1], *options)
-            return result
-        gemm_into_op(*tensors, *options)
-        return out
-    # Nothing needs to see an operator, so spare the call the dispatcher's time.
+def _multiply(form: Form, tensors: Tensors, given: tuple[Any, ...]) -> torch.Tensor:
+    observed, out = is_observed(tensors), tensors[-1]
+    if out is None and (observed or torch._C._is_any_autocast_enabled()):
+        tensors = _autocast(form, tensors, given[-1])
+    signature, addresses, plan = (None, [], None) if observed else repeats.look_up(tensors, given, form)
+    if plan is None:
+        x = tensors[0]
+        matrices = (_rows(x, tensors[1]), *tensors[1:]) if form is _LINEAR else tensors
+        options = _checked(form, matrices, given)
+        # A plan reads x in place, so it cannot serve rows that had to be gathered.
+        if signature is None or is_plain(x) or matrices[0].data_ptr() != addresses[0]:
+            result = multiply(matrices, options)
+            return result if matrices[0] is x else result.view(*x.shape[:-1], result.shape[1])
+        plan = plan_of(matrices, options)
+        if form is _LINEAR:
+            plan.shape = (*x.shape[:-1], plan.shape[1])
+        repeats.remember(signature, plan)
+    if needs_gradient(tensors):
+        return recorded(tensors, plan, addresses)
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    return product(a, b, bias, residual, row_counts, out, options)
+    return repeats.carry_out(plan, addresses, out)
 
 
-def _autocast(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _rows(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    check_tensor("x", x)
+    check_tensor("weight", weight)
+    shape = x.shape
+    if not shape or weight.ndim != 2 or shape[-1] != weight.shape[1]:
+        raise ValueError(f"x is {tuple(shape)} and weight is {tuple(weight.shape)}, but must be (..., K) and (N, K)")
+    return x if len(shape) == 2 else x.reshape(math.prod(shape[:-1]), shape[-1])
+
+
+def _checked(form: Form, tensors: Tensors, given: tuple[Any, ...]) -> Options:
+    check_devices(form, *tensors)
+    options = checked_options(tensors[0].dtype, tensors[-1] is not None, *given)
+    check_agreement(form, *tensors, options.op, options.out_dtype)
+    return options
+
+
+def _autocast(form: Form, tensors: Tensors, out_dtype: torch.dtype | None) -> Tensors:
+    check_devices(form, *tensors)
+    a, b, bias, residual, row_counts, out = tensors
+    kind = "cuda" if a.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    if residual is not None and out_dtype is not torch.float32:
+        residual = _cast("residual", residual, dtype)
+    bias = None if bias is None else _cast("bias", bias, dtype)
+    return _cast(form.a, a, dtype), _cast(form.b, b, dtype), bias, residual, row_counts, out
+
+
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     check_float(name, tensor)
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)

@@ -32,9 +32,10 @@ class Plan(NamedTuple):
     b_box: int
     out_box: int
 
-    def encoders(self, a: Layout, b: Layout, out: Layout) -> tuple[Encoder, Encoder, Encoder]:
-        _, _, index, size, a_box, b_box, out_box = self
-        return _encoder(index, size, a, a_box), _encoder(index, size, b, b_box), _encoder(index, size, out, out_box)
+    def maps(self, a: Layout, b: Layout, out: Layout) -> tuple[tuple[Encoder, int], ...]:
+        """What encodes each one, and the place of its matrix."""
+        boxed = (a, self.a_box), (b, self.b_box), (out, self.out_box)
+        return tuple((_encoder(self.ordinal, self.itemsize, layout[1:], box), layout.place) for layout, box in boxed)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,7 +59,7 @@ def plan(route: Route, device: Device, m: int, n: int, batches: int, grouped: bo
 
 
 @functools.lru_cache(maxsize=1024)
-def _encoder(index: int, itemsize: int, layout: Layout, box_rows: int) -> Encoder:
+def _encoder(index: int, itemsize: int, layout: tuple[int, ...], box_rows: int) -> Encoder:
     batches, rows, columns, stride, step = layout
     if not rows or not box_rows:
         return lambda address: _NO_MAP  # which the kernel never uses

@@ -1,4 +1,4 @@
-"""The one matrix layout that the kernels take, and copies into it.
+"""The one matrix layout that the product's kernels take, and what is known of a tensor without its address.
 
 A matrix is admitted when its rows are contiguous, aligned and made of whole 16-byte vectors. Rows, and the
 matrices of a batch, may be any whole number of vectors apart. A kernel touches a row up to the end of its last vector,
@@ -7,19 +7,23 @@ so a copy has padding.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from .routes import VECTOR_BYTES
 
+# A call's addresses come in this order, and those of its workspaces follow.
+A, B, BIAS, RESIDUAL, ROW_COUNTS, OUT, NULL, WORKSPACES = range(8)
+
 
 class Layout(NamedTuple):
     """An admitted matrix, or a batch of them. `step` leads from one to the next, and is 0 if there is only one."""
 
+    place: int
     batches: int
     rows: int
     columns: int
@@ -27,53 +31,54 @@ class Layout(NamedTuple):
     step: int
 
 
-ABSENT = Layout(1, 0, 0, 0, 0)
+ABSENT = Layout(NULL, 1, 0, 0, 0, 0)
 
 
-@functools.lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Layout | None:
-    if 0 in shape:
-        return ABSENT
-    rows, columns = shape[-2:]
-    stride = strides[-2] if rows > 1 else 0
-    step = strides[0] if len(shape) == 3 and shape[0] > 1 else 0
-    if strides[-1] != 1 or (columns | stride | step) * itemsize % VECTOR_BYTES:
-        return None
-    return Layout(shape[0] if step else 1, rows, columns, stride, step)
+class Matrix(NamedTuple):
+    """A tensor as (batches, rows, columns). `place` is the index of its address."""
+
+    place: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    aligned: bool = True
+
+    def transposed(self) -> Matrix:
+        (batches, rows, columns), (step, stride, unit) = self.shape, self.strides
+        return Matrix(self.place, (batches, columns, rows), (step, unit, stride), self.itemsize, self.aligned)
+
+    def admitted(self) -> Layout | None:
+        """The layout to give a kernel, or None if the matrix must be copied first."""
+        (batches, rows, columns), (step, stride, unit) = self.shape, self.strides
+        stride, step = stride if rows > 1 else 0, step if batches > 1 else 0
+        if unit != 1 or not self.aligned or (columns | stride | step) * self.itemsize % VECTOR_BYTES:
+            return None
+        return Layout(self.place, batches if step else 1, rows, columns, stride, step)
 
 
-def admitted(matrix: torch.Tensor) -> Layout | None:
-    """The layout to give a kernel, or None if the matrix must be copied first."""
-    return None if matrix.data_ptr() % VECTOR_BYTES else _layout(matrix.shape, matrix.stride(), matrix.itemsize)
+def matrix_of(place: int, tensor: torch.Tensor) -> Matrix:
+    missing = 3 - tensor.ndim
+    shape, strides = (1,) * missing + tuple(tensor.shape), (0,) * missing + tensor.stride()
+    return Matrix(place, shape, strides, tensor.itemsize, tensor.data_ptr() % VECTOR_BYTES == 0)
 
 
-def padded_empty(shape: tuple[int, ...], like: torch.Tensor) -> tuple[torch.Tensor, Layout]:
-    """An admitted matrix with room for one of this shape in its first columns."""
-    width = shape[-1] + -shape[-1] % (VECTOR_BYTES // like.itemsize)
-    matrix = torch.empty((*shape[:-1], width), dtype=like.dtype, device=like.device)
-    layout = _layout(matrix.shape, matrix.stride(), like.itemsize)
-    assert layout is not None
-    return matrix, layout
+def dense(place: int, shape: Sequence[int], itemsize: int) -> Matrix:
+    batches, rows, columns = shape
+    return Matrix(place, (batches, rows, columns), (rows * columns, columns, 1), itemsize)
 
 
-def padded_copy(matrix: torch.Tensor, fill: float) -> tuple[torch.Tensor, Layout]:
-    (copy, layout), columns = padded_empty(matrix.shape, matrix), matrix.shape[-1]
-    if copy.shape[-1] == columns:
-        return copy.copy_(matrix), layout
-    copy[..., :columns].copy_(matrix)
-    copy[..., columns:].fill_(fill)
-    return copy, layout
+def extents(a: torch.Tensor, b: torch.Tensor, op: str) -> tuple[int, int, int]:
+    """(m, n, k), with k as `a` has it."""
+    shape, n = a.shape, b.shape[-2 if op == "nt" else -1]
+    return (shape[-1], n, shape[-2]) if op == "tn" else (shape[-2], n, shape[-1])
 
 
-def admit(matrix: torch.Tensor, fill: float) -> tuple[torch.Tensor, Layout]:
-    """The input or a copy of it, and its layout."""
-    layout = admitted(matrix)
-    if layout is not None:
-        return matrix, layout
-    return padded_copy(matrix[0] if matrix.ndim == 3 and matrix.stride(0) == 0 else matrix, fill)
+def check_distinct(out: torch.Tensor | None) -> None:
+    if out is not None and _overlaps_itself(out):
+        raise ValueError(f"out has strides {out.stride()}, so its elements share memory; pass a tensor of its own")
 
 
-def overlaps_itself(tensor: torch.Tensor) -> bool:
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether two axes lead to one address, which needs i·stride = j·other_stride within their sizes."""
     if 0 in tensor.shape:
         return False
@@ -91,18 +96,16 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
-def may_share_memory(out: torch.Tensor, *inputs: torch.Tensor | None) -> bool:
-    start, end = _span(out)
-    for tensor in inputs:
-        if tensor is not None:
-            other_start, other_end = _span(tensor)
-            if other_start < end and start < other_end:
-                return True
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from its address to the end of its last element."""
+    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+
+
+def is_aliased(addresses: Sequence[int], spans: Sequence[tuple[int, int]]) -> bool:
+    """Whether `out` may share memory with an input. `spans` holds (place, span) of `out`, then of the inputs."""
+    start = addresses[OUT]
+    end = start + spans[0][1]
+    for place, size in spans[1:]:  # noqa: SIM110, since a generator costs a microsecond
+        if start - size < addresses[place] < end:
+            return True
     return False
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    start, last = tensor.data_ptr(), 0
-    for size, stride in zip(tensor.shape, tensor.stride()):
-        last += (size - 1) * stride
-    return start, start + (last + 1) * tensor.itemsize

@@ -1,57 +1,81 @@
-"""Remembers plain calls, so that one with the same shapes, layouts and options needs no checks and no planning.
+"""Remembers calls, since the host's time is most of the time of a small product.
 
-That halves the host's time, which is most of the time of a small product.
+A call with known shapes, layouts and options needs no checks and no planning. If its addresses are known too, as
+torch's allocator makes likely, its tensor maps and parameters are ready. No tensor is kept alive.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from ..runtime import dispatch
+from ..runtime import dispatch, rehearsal
 from ..runtime.device import overridden
-from .product import Call, Options, carry_out
+from ..runtime.launcher import current_stream, prepare
+from .operands import OUT, is_aliased
+from .planning import Plan
 from .routes import VECTOR_BYTES
 
 _CAPACITY = 4096
 
-_known: dict[Hashable, tuple[Call, tuple[int, ...], torch.dtype, torch.device]] = {}
+_known: dict[Hashable, Plan] = {}
+
+# The signature of a call, its addresses, and its plan if that is known. No signature means the long way.
+Found = tuple[Any, list[int], Any]
+NOTHING: Found = None, [], None
 
 
-def signature_of(a: Any, b: Any, bias: Any, *given: Any) -> Hashable | None:
-    """All that the checks and the launch depend on, or None if this call has to go the long way."""
-    if overridden or dispatch.is_forcing():
-        return None
+def look_up(tensors: Sequence[Any], options: Sequence[Any], form: Hashable = None) -> Found:
+    """Neither need be checked. `options` are in the order of `Options`, and `form` tells apart callers' checks."""
+    if overridden or rehearsal.active or dispatch.is_forcing():
+        return NOTHING
     try:
-        if (a.data_ptr() | b.data_ptr()) % VECTOR_BYTES or torch.is_autocast_enabled("cuda" if a.is_cuda else "cpu"):
-            return None
-        offsets = None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device)
-        return a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device, offsets, given
-    except (AttributeError, RuntimeError):  # not a dense tensor, as the checks will say
-        return None
+        op, precision, alpha, beta, activation, clamp, residual_op, out_dtype = options
+        # 0.0 and -0.0 are equal as keys, and give different bits.
+        if clamp is not None:
+            low, high = clamp
+            clamp = type(clamp), low or repr(low), high or repr(high)
+        parts = [form, op, precision, alpha or repr(alpha), beta, activation, clamp, residual_op, out_dtype]
+        addresses = []
+        for tensor in tensors:
+            if tensor is None:
+                addresses.append(0)
+                parts.append(None)
+            else:
+                address = tensor.data_ptr()
+                addresses.append(address)
+                parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % VECTOR_BYTES
+        signature = tuple(parts)
+        plan = _known.get(signature)
+    except (RuntimeError, TypeError, ValueError):  # a bad argument, which the checks will name
+        return NOTHING
+    if plan is not None and plan.spans and is_aliased(addresses, plan.spans) != plan.aliased:
+        plan = None
+    return signature, addresses, plan
 
 
-def repeat(signature: Hashable, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-    """The product, if a call with this signature is remembered."""
-    try:
-        call, shape, dtype, device = _known[signature]
-    except (KeyError, TypeError):  # an option may be a list
-        return None
-    out = torch.empty(shape, dtype=dtype, device=device)
-    call(a.data_ptr(), b.data_ptr(), 0 if bias is None else bias.data_ptr(), 0, out.data_ptr(), 0)
+def remember(signature: Hashable, plan: Plan) -> Plan:
+    if len(_known) >= _CAPACITY:
+        _known.clear()
+    _known[signature] = plan
+    return plan
+
+
+def carry_out(plan: Plan, addresses: list[int], out: torch.Tensor | None) -> torch.Tensor:
+    if out is None:
+        out = torch.empty(plan.shape, dtype=plan.options.out_dtype, device=plan.place)
+        addresses[OUT] = out.data_ptr()
+    workspace = torch.empty((plan.room,), dtype=torch.uint8, device=plan.place) if plan.room else None
+    base = 0 if workspace is None else workspace.data_ptr()
+    for start in _prepared(plan, current_stream(plan.device), base, *addresses):
+        start()
     return out
 
 
-def first(
-    signature: Hashable, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, options: Options
-) -> torch.Tensor:
-    """The product of checked arguments, which is remembered if it was a single launch."""
-    out, call = carry_out(a, b, bias, None, None, None, options)
-    # 0.0 and -0.0 are equal as keys, and give different bits.
-    if call and options.alpha and options.clamp is None:
-        if len(_known) >= _CAPACITY:
-            _known.clear()
-        _known[signature] = call, tuple(out.shape), out.dtype, out.device
-    return out
+@functools.lru_cache(maxsize=2 * _CAPACITY)
+def _prepared(plan: Plan, stream: int, base: int, *given: int) -> list[Callable[[], None]]:
+    addresses = [*given, 0, *[base + offset for offset in plan.offsets]]
+    return [prepare(step.route, plan.device, step.grid, stream, step.values(addresses)) for step in plan.steps]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..runtime.abi import TENSOR_MAP, Arg, args
 from ..runtime.route import CudaSource, Route, TritonSource
-from ..runtime.targets import AMD, CDNA, HOPPER, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
+from ..runtime.targets import AMD, CDNA, EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
 
-SLOT, TRANSPOSE = "gemm.product", "gemm.transpose"
+SLOT, TRANSPOSE, COPY, ENDS = "gemm.product", "gemm.transpose", "gemm.copy", "gemm.ends"
 OPS = ("nn", "tn", "nt")
 HALF = ("bf16", "fp16")
 
@@ -151,20 +152,54 @@ def _hopper(kind: str, op: str | None, shape: Shape) -> Route:
     )
 
 
+def _two_jobs(pointers: tuple[Arg, ...], *scalars: Arg) -> tuple[Arg, ...]:
+    """The arguments of a kernel that moves two matrices in a launch."""
+    groups = pointers, (*scalars, Arg("tiles", "i32"))
+    return tuple(replace(each, name=each.name + suffix) for group in groups for suffix in ("", "_2") for each in group)
+
+
 def _transpose(side: int) -> Route:
     return Route(
         name="gemm_transpose",
         slots=(TRANSPOSE,),
         admits={"dtype": "fp32"},
         source=TritonSource("gemm.transpose_kernel", "gemm_transpose", {"SIDE": side}, warps=8),
-        args=(
-            *args("source out", "*fp32", VECTOR_BYTES),
+        args=_two_jobs(
+            args("source out", "*fp32", VECTOR_BYTES),
             *args("stride step", "i64", _vector("fp32")),
-            *args("terms lines batches", "i32"),
+            *args("terms lines", "i32"),
             Arg("fill", "fp32"),
         ),
         targets=("sm_80", *HOPPER, *AMD),
         tile={"side": side},
+    )
+
+
+def _copy(rows: int, columns: int) -> Route:
+    return Route(
+        name="gemm_copy",
+        slots=(COPY,),
+        admits={},
+        source=TritonSource("gemm.copy_kernel", "gemm_copy", {"ROWS": rows, "COLUMNS": columns}, warps=8),
+        args=_two_jobs(
+            args("source out", "*i16"),
+            *args("source_step source_stride source_unit out_step out_stride out_unit rows columns width", "i64"),
+            *args("itemsize fill", "i32"),
+        ),
+        targets=EVERYWHERE,
+        tile={"rows": rows, "columns": columns},
+    )
+
+
+def _ends(groups: int) -> Route:
+    return Route(
+        name="gemm_ends",
+        slots=(ENDS,),
+        admits={},
+        source=TritonSource("gemm.ends_kernel", "gemm_ends", {"GROUPS": groups}),
+        args=(Arg("counts", "*i32"), Arg("ends", "*i64"), *args("stride m", "i64"), *args("groups itemsize", "i32")),
+        targets=EVERYWHERE,
+        tile={"groups": groups},
     )
 
 
@@ -198,6 +233,8 @@ ROUTES: tuple[Route, ...] = (
     *(_hopper("tf32", None, shape) for shape in _TF32_SHAPES),
     *(_hopper("fp32", None, shape) for shape in _EXACT_SHAPES),
     _transpose(64),
+    _copy(16, 128),
+    _ends(256),
     *_dot("nvidia", HALF, "native", NVIDIA_BUT_HOPPER, Tile(128, 128, 64), warps=8, stages=3),
     *_dot("nvidia", ("fp32",), "tf32", NVIDIA_BUT_HOPPER, Tile(128, 128, 32), warps=8, stages=3),
     *(_cuda_exact(op, Tile(128, 128, 8)) for op in OPS),

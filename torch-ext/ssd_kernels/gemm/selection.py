@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..runtime.device import Device
+from ..runtime.dispatch import Selector
 from ..runtime.route import Route
 from ..runtime.tensors import ceil_div
-from .routes import SHAPES, SLOT, Shape
+from .routes import ROUTES, SHAPES, SLOT, Shape
 from .tuned import TUNED
 
 
@@ -29,6 +30,9 @@ def choose(device: Device, candidates: Sequence[Route], request: Mapping[str, An
     if candidates[0].name not in SHAPES:
         return candidates[0]
     return min(candidates, key=lambda route: cycles(route, device.processors, request))
+
+
+select = Selector(ROUTES, choose)
 
 
 def count_clusters(shape: Shape, m: int, n: int, batches: int, grouped: bool = False) -> int:

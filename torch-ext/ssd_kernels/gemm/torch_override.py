@@ -18,12 +18,13 @@ from typing import Any, NamedTuple
 import torch
 from torch._C import DispatchKey
 
-from ..runtime.device import INTERPRETING
+from ..runtime.device import INTERPRETING, is_plain
 from ..runtime.tensors import DTYPE_NAMES
 from .product import product
 from .validation import BATCHED, SINGLE, check_agreement, checked_options
 
-_DEVICES = ("CUDA", "CPU") if INTERPRETING else ("CUDA",)  # a ROCm torch calls its GPUs CUDA too
+# A ROCm torch calls its GPUs CUDA too. The plain path is made of torch's own products, so it cannot replace them.
+_DEVICES = ("CUDA", "CPU") if INTERPRETING and not is_plain(torch.empty(0, device="cpu")) else ("CUDA",)
 _SERVED = [getattr(DispatchKey, name) for name in _DEVICES]
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _aten = torch.ops.aten

@@ -10,7 +10,8 @@ import torch
 
 from ..runtime.device import require_gpu
 from ..runtime.tensors import check_float, check_tensor
-from .product import ACTIVATIONS, RESIDUAL_OPS, Options, extents
+from .operands import extents
+from .options import ACTIVATIONS, RESIDUAL_OPS, Options
 from .routes import OPS
 
 MAX_K = 2**31 - 1024  # kernels count terms in 32 bits, and look a few blocks ahead

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -15,6 +15,7 @@ _INVALID_VALUE = 1
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 _LOCAL_SIZE_BYTES, _NUM_REGS, _MAX_DYNAMIC_SHARED = 3, 4, 8
 _Extra: Any = c_char_p * 5  # takes an address, or a bytes object with no copy
+_Address: Any = c_size_t * 1
 
 
 @functools.cache
@@ -62,6 +63,7 @@ class CudaFunction:
         self._context = _primary_context(index)
         self._threads, self._shared = code.threads, code.shared
         self._size = c_size_t(code.layout[-1].offset + code.layout[-1].size)
+        self._size_address, self._context_address = ctypes.addressof(self._size), self._context.value
         self._handle, module = c_void_p(), c_void_p()
         with _entered(self._context):
             _call("cuModuleLoadData", byref(module), code.image)
@@ -69,15 +71,24 @@ class CudaFunction:
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED, code.shared)
 
     def launch(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> None:
-        library, current = self._library, c_void_p()
-        library.cuCtxGetCurrent(byref(current))
-        if current.value != self._context.value:  # another device's, or none in a new thread
+        self._start(self._arguments(grid, stream, parameters))
+
+    def prepare(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> Callable[[], None]:
+        """`launch`, to be made any number of times and from any thread."""
+        return functools.partial(self._start, self._arguments(grid, stream, parameters))
+
+    def _arguments(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> tuple[Any, ...]:
+        extra = _Extra(_BUFFER_POINTER, parameters, _BUFFER_SIZE, self._size_address, _END)
+        # Declared argument types would cost more than the rest of a launch. Plain integers pass as 32 bits.
+        return self._handle, *grid, self._threads, 1, 1, self._shared, c_void_p(stream), None, extra
+
+    def _start(self, arguments: tuple[Any, ...]) -> None:
+        library, current = self._library, _Address()
+        library.cuCtxGetCurrent(current)
+        if current[0] != self._context_address:  # another device's, or none in a new thread
             with _entered(self._context):
-                return self.launch(grid, stream, parameters)
-        extra = _Extra(_BUFFER_POINTER, parameters, _BUFFER_SIZE, ctypes.addressof(self._size), _END)
-        # Declared argument types would cost more than the rest of this method. Plain integers pass as 32 bits.
-        block = self._threads, 1, 1
-        status = library.cuLaunchKernel(self._handle, *grid, *block, self._shared, c_void_p(stream), None, extra)
+                return self._start(arguments)
+        status = library.cuLaunchKernel(*arguments)
         if status:
             _check(library, "cuLaunchKernel", status)
 

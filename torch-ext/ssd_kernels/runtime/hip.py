@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ class HipFunction:
                 _call("hipStreamIsCapturing", c_void_p(stream), byref(capturing))
             (_captured if capturing.value else _recent).append((buffer, extra))
             _call("hipModuleLaunchKernel", self._handle, *grid, code.threads, 1, 1, code.shared, stream, None, extra)
+
+    def prepare(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> Callable[[], None]:
+        """`launch`, to be made any number of times and from any thread."""
+        return functools.partial(self.launch, grid, stream, parameters)
 
     def resources(self) -> dict[str, Any]:
         """What the driver says of the loaded function. It cannot be asked for parameter offsets."""

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -93,3 +93,24 @@ def launch(route: Route, device: Device, grid: tuple[int, int, int], *values: An
         target, sha256 = device.target.name, kernel.sha256
     if _records:
         note(Launch(route.name, target, device.origin, sha256, grid))
+
+
+def current_stream(device: Device) -> int:
+    return 0 if device.target is None else torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def prepare(
+    route: Route, device: Device, grid: tuple[int, int, int], stream: int, values: Sequence[Any]
+) -> Callable[[], None]:
+    """`launch` with its parameters packed, to be made whenever `stream` is current and nothing is rehearsed."""
+    if device.target is None:
+        return functools.partial(launch, route, device, grid, *values)
+    kernel, target = load(route, device), device.target.name
+    start = kernel.function.prepare(grid, stream, kernel.pack(*values))
+
+    def run() -> None:
+        start()
+        if _records:
+            note(Launch(route.name, target, device.origin, kernel.sha256, grid))
+
+    return run
