@@ -68,7 +68,8 @@ def commands(page, program):
     pattern = rf"(?:^|[|;&(]|run:)\s*(?:\$ |sudo |\w+=\S+ )*(?:\S*/)?(?:{program}) +([^|;&#)>\n]*)"
     for token in tokens(page):
         if token.type == "code_inline" or (token.type == "fence" and token.info.strip() not in ("python", "py")):
-            for arguments in re.findall(pattern, token.content.replace("\\\n", " "), re.MULTILINE):
+            text = re.sub(r"<(\w+)>", r"\1", token.content.replace("\\\n", " "))  # <run> is a value, no redirection
+            for arguments in re.findall(pattern, text, re.MULTILINE):
                 yield arguments.strip(), token.type == "fence"
 
 
