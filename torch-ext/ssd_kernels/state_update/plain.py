@@ -1,0 +1,54 @@
+"""The state update in plain PyTorch, for CPU tensors. Unlike the kernel it has gradients."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.functional import silu, softplus
+
+from .validation import with_heads
+
+
+def update(
+    state: torch.Tensor,
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor | None,
+    z: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    slots: torch.Tensor | None,
+    dt_softplus: bool,
+) -> torch.Tensor:
+    """Takes checked arguments."""
+    pool, (batch, heads, _) = with_heads(state), x.shape
+    value = x.float()
+    step = dt.float() if dt_bias is None else dt.float() + dt_bias
+    if dt_softplus:
+        step = softplus(step)
+    if A.stride(2) == 0 and not (A.requires_grad and torch.is_grad_enabled()):
+        A = A[..., :1]
+    keys, queries = (t.float().repeat_interleave(heads // t.shape[1], 1)[:, :, None] for t in (B, C))
+
+    if slots is None:
+        old = pool[:batch].to(torch.float32, copy=torch.is_grad_enabled())  # autograd may keep it
+    else:
+        served = (slots >= 0) & (slots < pool.shape[0])
+        taken = slots[served].long()
+        old = value.new_zeros(batch, *pool.shape[1:])
+        old[served] = pool[taken].float()
+    new = (old * (step[..., None] * A).exp()).addcmul_((step * value)[..., None], keys)
+
+    out = (new * queries).sum(3)
+    if D is not None:
+        out = out.addcmul(value, D)
+    if z is not None:
+        out = out * silu(z.float())
+    if slots is None:
+        pool[:batch].copy_(new)
+    else:
+        pool[taken] = new[served].to(pool.dtype)
+        out = torch.where(served[:, None, None], out, torch.where(slots < 0, 0.0, torch.nan)[:, None, None])
+    out = out.to(x.dtype).contiguous()
+    return out if state.dim() == 4 else out.squeeze(1)

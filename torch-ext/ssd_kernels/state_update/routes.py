@@ -1,0 +1,72 @@
+"""The state update's rows of the route table, and the constants that host and kernels agree on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..runtime.abi import Arg, args
+from ..runtime.route import DTYPES, Route, TritonSource
+from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA, RDNA
+
+SLOT = "state_update.token"
+
+LANES = 128  # of a program of quads_kernel.py
+QUAD = 4  # states that a lane holds of each channel, and channels that a team of lanes takes
+ALIGNMENT = 16  # bytes, of a tensor that is read in quads
+
+# `flags` holds the kinds of the kernels' first nine tensors, then how many int32 make an entry of `slots`.
+KIND_BITS = range(0, 18, 2)
+SLOT_WORDS, SOFTPLUS = 18, 1 << 20
+
+
+def _arguments(dtype: str | None, matrix: bool) -> tuple[Arg, ...]:
+    """Those that both kernels take. With a `dtype`, the state, B, C and a `matrix` A are read in quads."""
+    address, stride = (ALIGNMENT, QUAD) if dtype else (1, 1)
+    return (
+        Arg("state", f"*{dtype or 'i16'}", address),
+        *args("x dt", "*i16"),
+        Arg("A", "*i16", address if matrix else 1),
+        *args("B C", "*i16", address),
+        *args("D z bias", "*i16"),
+        Arg("slots", "*i32"),
+        Arg("out", "*i16"),
+        *args("state_slot state_head state_channel", "i64", stride),
+        *args("pool group_factor", "i64"),
+        *args("heads dim flags slots_row", "i32"),
+        *args("dstate B_row B_group C_row C_group", "i32", stride),
+        *args("A_head A_channel", "i32", stride if matrix else 1),
+        *args("x_row x_head x_channel dt_row dt_head dt_channel z_row z_head z_channel", "i32"),
+        *args("D_head D_channel bias_head bias_channel", "i32"),
+    )
+
+
+def _quads(name: str, dtype: str, matrix: bool, warps: int, **where: Any) -> Route:
+    constants = {"LANES": LANES, "MATRIX": matrix}
+    return Route(
+        name=f"state_update.{name}.{dtype}",
+        slots=(SLOT,),
+        admits={"dtype": dtype, "quads": True, "max_dstate": 256, **({} if matrix else {"matrix": False})},
+        source=TritonSource("state_update.quads_kernel", "ssd_state_update_quads", constants, warps),
+        args=(*_arguments(dtype, matrix), Arg("team_bits", "i32")),
+        tile={"elements": LANES * QUAD * QUAD},
+        **where,
+    )
+
+
+STRIDED = Route(
+    name="state_update.strided",
+    slots=(SLOT,),
+    admits={},
+    source=TritonSource("state_update.strided_kernel", "ssd_state_update_strided", {"CHANNELS": 4}),
+    args=(*_arguments(None, True), Arg("state_entry", "i64"), *args("A_entry B_entry C_entry", "i32")),
+    targets=EVERYWHERE,
+    tile={"channels": 4, "states": 64},
+)
+
+# No two threads may hold one element of a state that is updated in place, so CDNA gets half as many of its wide warps.
+ROUTES = (
+    *(_quads("scalar", dtype, False, warps=4, targets=NVIDIA + RDNA) for dtype in DTYPES),
+    *(_quads("matrix", dtype, True, warps=4, targets=NVIDIA + RDNA) for dtype in DTYPES),
+    *(_quads("cdna", dtype, False, warps=2, targets=CDNA, twin_on=HOPPER) for dtype in DTYPES),
+    STRIDED,
+)

@@ -1,0 +1,109 @@
+"""Turns checked arguments into a launch."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..runtime.device import Device, device_of
+from ..runtime.dispatch import Selector
+from ..runtime.launcher import address, launch
+from ..runtime.route import Route
+from ..runtime.tensors import DTYPE_NAMES, ceil_div, kind
+from . import routes
+from .routes import ALIGNMENT, LANES, QUAD
+from .validation import MAX_OFFSET, with_heads
+
+MAX_ROWS = 2**16 - 1  # of one launch: an axis of the grid
+
+_select = Selector(routes.ROUTES)
+
+
+class Plan(NamedTuple):
+    """A launch, but for its addresses."""
+
+    route: Route
+    device: Device
+    grid: tuple[int, int, int]
+    scalars: tuple[int, ...]
+
+
+def result_shape(state: torch.Tensor, x: torch.Tensor) -> tuple[int, ...]:
+    return (x.shape[0], *state.shape[1:-1])
+
+
+def update(state: torch.Tensor, x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, Plan | None]:
+    """`rest` is dt, A, B, C, D, z, dt_bias, slots and dt_softplus.
+
+    Returns `out`, and the plan if one launch on these very tensors did all the work.
+    """
+    out = torch.empty(result_shape(state, x), dtype=x.dtype, device=x.device)
+    if not out.numel():
+        return out, None
+    state = with_heads(state)
+    dt, A, B, C, D, z, dt_bias, slots, softplus = rest
+    batch = x.shape[0]
+    count = min(MAX_ROWS, MAX_OFFSET // (max(x.numel(), B.numel()) // batch))
+    if batch <= count:
+        return out, _launch(out, state, x, *rest)
+    for start in range(0, batch, count):
+        rows = slice(start, start + count)
+        pool, own_slots = (state[rows], None) if slots is None else (state, slots[rows])
+        gate = None if z is None else z[rows]
+        _launch(out[rows], pool, x[rows], dt[rows], A, B[rows], C[rows], D, gate, dt_bias, own_slots, softplus)
+    return out, None
+
+
+def _launch(out: torch.Tensor, state: torch.Tensor, *rest: Any) -> Plan | None:
+    *given, softplus = rest
+    pool, heads, dim, dstate = state.shape
+    device, matrix = device_of(state.device), _strides(given[2], 3)[2] != 0
+    quads = dstate % QUAD == 0 and _is_in_quads(state)
+    route = _select(device, routes.SLOT, dtype=DTYPE_NAMES[state.dtype], quads=quads, dstate=dstate, matrix=matrix)
+
+    # Any input is small beside the state, so one that the route cannot read is copied.
+    aligned = (argument.multiple_of > 1 for argument in route.args[1:10])
+    inputs = [_readable(tensor, in_quads) for tensor, in_quads in zip(given, aligned)]
+    x, dt, A, B, C, D, z, dt_bias, slots = inputs
+
+    flags = routes.SOFTPLUS * softplus | (0 if slots is None else slots.element_size() // 4) << routes.SLOT_WORDS
+    for position, tensor in zip(routes.KIND_BITS, (state, *inputs)):
+        flags |= kind(tensor) << position
+    of_state, (of_A, of_B, of_C) = _strides(state, 4), (_strides(tensor, 3) for tensor in (A, B, C))
+    if route is routes.STRIDED:
+        channels, own = route.tile["channels"], [of_state[3], of_A[2], of_B[2], of_C[2]]
+    else:
+        team_bits = (max(dstate // QUAD, QUAD) - 1).bit_length()
+        channels, own = (LANES >> team_bits) * QUAD, [team_bits]
+    # head·group_factor >> 32 is the head's group, for any head below 2**16.
+    group_factor = 2**32 // (heads // B.shape[1]) + 1
+    scalars = (
+        *(*of_state[:3], pool, group_factor, heads, dim, flags, *_strides(slots, 1)),
+        *(dstate, *of_B[:2], *of_C[:2], *of_A[:2]),
+        *(*_strides(x, 3), *_strides(dt, 3), *_strides(z, 3), *_strides(D, 2), *_strides(dt_bias, 2), *own),
+    )
+    grid = ceil_div(dim, channels), heads, x.shape[0]
+    launch(route, device, grid, *map(address, (state, *inputs, out)), *scalars)
+    return Plan(route, device, grid, scalars) if all(a is b for a, b in zip(inputs, given)) else None
+
+
+def _strides(tensor: torch.Tensor | None, rank: int) -> list[int]:
+    """0 for an axis that is never stepped along, whose stride may be anything."""
+    if tensor is None:
+        return [0] * rank
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride())]
+
+
+def _is_in_quads(tensor: torch.Tensor) -> bool:
+    *outer, inner = _strides(tensor, tensor.dim())
+    return inner == 1 and tensor.data_ptr() % ALIGNMENT == 0 and not any(stride % QUAD for stride in outer)
+
+
+def _readable(tensor: torch.Tensor | None, in_quads: bool) -> Any:
+    if tensor is None:
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    if last <= MAX_OFFSET and (not in_quads or _is_in_quads(tensor)):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
