@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from .conv.routes import ROUTES as CONV_ROUTES
 from .gemm.routes import ROUTES as GEMM_ROUTES
+from .norm.routes import ROUTES as NORM_ROUTES
 from .runtime.route import Route
 from .scan.routes import ROUTES as SCAN_ROUTES
 from .state_update.routes import ROUTES as STATE_UPDATE_ROUTES
 
 ROUTES: dict[str, Route] = {
-    route.name: route for route in (*SCAN_ROUTES, *GEMM_ROUTES, *CONV_ROUTES, *STATE_UPDATE_ROUTES)
+    route.name: route for route in (*SCAN_ROUTES, *GEMM_ROUTES, *CONV_ROUTES, *NORM_ROUTES, *STATE_UPDATE_ROUTES)
 }

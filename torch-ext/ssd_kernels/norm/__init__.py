@@ -1,0 +1,1 @@
+"""RMSNorm and LayerNorm, gated and grouped. The build imports `routes` and the kernels without torch."""

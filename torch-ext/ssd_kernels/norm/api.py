@@ -1,0 +1,55 @@
+"""The public norms."""
+
+from __future__ import annotations
+
+import torch
+
+from ..runtime.device import is_plain
+from . import op, plain
+from .validation import checked
+
+
+def layernorm_fn(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    z: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+) -> torch.Tensor:
+    """LayerNorm over groups of the last axis, with an optional gate.
+
+        norm(u) = (u - mean(u)) / sqrt(variance(u) + eps)·weight + bias
+        out     = norm(x)·silu(z) if norm_before_gate, else norm(x·silu(z))
+
+    Args:
+        x, z: (..., width), in float32, bfloat16 or float16.
+        weight, bias: (width,), in any of those dtypes, or None.
+        group_size: how many neighbouring elements share a mean and a variance. The default is the width.
+        is_rms_norm: take the mean as 0, as `rmsnorm_fn` does.
+
+    Returns:
+        A contiguous tensor with x's shape and dtype.
+    """
+    eps, group_size = checked(x, weight, bias, z, eps, group_size)
+    options = eps, group_size, bool(norm_before_gate), bool(is_rms_norm)
+    if is_plain(x):
+        return plain.norm(x, weight, bias, z, *options)
+    if z is not None and z.dtype != x.dtype:  # float32 holds both, so the result is still rounded once
+        return op.norm(x.float(), weight, bias, z.float(), *options).to(x.dtype)
+    return op.norm(x, weight, bias, z, *options)
+
+
+def rmsnorm_fn(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    z: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> torch.Tensor:
+    """As `layernorm_fn`, with norm(u) = u / sqrt(mean(u²) + eps)·weight + bias."""
+    return layernorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate, True)

@@ -1,0 +1,34 @@
+"""The forward pass: a tile is read once and written once. tile_kernel.py has the equations."""
+
+import triton
+import triton.language as tl
+
+from ..runtime.triton_math import given, kind_of, widen
+from . import tile_kernel as tile
+from .tile_kernel import CHUNK, GATE_FIRST, GATE_LAST, WEIGHT_KIND
+
+
+@triton.jit
+def norm_forward(
+    x: tl.tensor, x_row: tl.tensor, z: tl.tensor, z_row: tl.tensor, out: tl.tensor, out_row: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, moments: tl.tensor, pitch: tl.tensor, share: tl.tensor,
+    eps: tl.tensor, rows: tl.tensor, spread: tl.tensor, flags: tl.tensor,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, at, within = tile.place(pitch, spread, LANES, COLUMNS, 1, CHUNK)
+    live = row < rows
+    inside = live & within
+    # All three loads start before any is used, so a call of a few rows waits for memory once.
+    value = tl.load(x + row * x_row + at, inside, other=0.0)
+    gate = tl.load(z + row * z_row + at, inside & given(z), other=0.0)
+    w = tile.load_kind(weight, kind_of(flags, WEIGHT_KIND), at, inside, 1.0)
+
+    u = widen(value)
+    if (flags & GATE_FIRST) != 0:
+        u *= tile.silu(widen(gate))
+    n, _ = tile.normalised(u, inside, (moments, row, live, spread, share), eps, flags)
+    y = tile.affine(n, w, bias, at, inside, flags)
+    if (flags & GATE_LAST) != 0:
+        # Read again, from the cache. Kept in registers, it would leave room for half as many programs.
+        y *= tile.silu(widen(tl.load(z + row * z_row + at, inside, other=0.0)))
+    tile.store(out + row * out_row + at, y, inside)

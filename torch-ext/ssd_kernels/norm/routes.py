@@ -1,0 +1,96 @@
+"""The norms' rows of the route table, and the constants that host and kernels agree on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..runtime.abi import Arg, args
+from ..runtime.route import DTYPES, Route, TritonSource
+from ..runtime.targets import EVERYWHERE
+
+FORWARD, MOMENTS = "norm.forward", "norm.moments"
+BACKWARD, BACKWARD_MOMENTS, TOTALS = "norm_backward.rows", "norm_backward.moments", "norm_backward.totals"
+
+# `flags` holds the kind of each tensor that is read in whichever dtype it has, at these positions.
+WEIGHT_KIND, BIAS_KIND, X_KIND = 0, 2, 4
+CENTRED, GATE_FIRST, GATE_LAST = (1 << bit for bit in range(6, 9))
+
+# The averages over a group that the passes need. tile_kernel.py defines them.
+MEAN, REMAINDER, SQUARE, PROJECTION, DRIFT, AVERAGES = range(6)
+
+# Elements in one access. Four fit 16 bytes in every dtype, so all tensors are spread over the threads alike.
+VECTOR = 4
+CHUNK = 32 * VECTOR  # and in one access of a warp
+
+
+class Tile(NamedTuple):
+    """A program holds `lanes` runs of `columns` elements, one to a warp. A group takes 2**k lanes, or several tiles."""
+
+    lanes: int
+    columns: int
+
+
+# The group size alone picks the tile, which fixes the order of a group's sums in both passes.
+TILES = {"narrow": Tile(4, 512), "wide": Tile(16, 512)}
+TOTALS_TILE = {"strips": 256, "columns": 16}
+
+
+def _matrices(names: str, type: str) -> tuple[Arg, ...]:
+    alignment = VECTOR * (4 if type == "*fp32" else 2)
+    return tuple(
+        argument
+        for name in names.split()
+        for argument in (Arg(name, type, alignment), Arg(f"{name}_row", "i64", VECTOR))
+    )
+
+
+_PARAMETERS = args("weight bias", "*i16", 2 * VECTOR)
+_GROUPS = (Arg("moments", "*fp32"), Arg("pitch", "i32", VECTOR), *args("share eps", "fp32"))
+_SHARED = (*_PARAMETERS, *_GROUPS, *args("rows spread flags", "i32"))
+
+
+def _passes() -> Iterator[Route]:
+    totals = (*args("d_weight d_bias", "*fp32", 4 * VECTOR), Arg("strips", "i32"))
+    steps = ("forward", FORWARD, "x z out", ()), ("backward", BACKWARD, "x z dy dx dz out", totals)
+    for (step, slot, matrices, more), (name, tile), dtype in itertools.product(steps, TILES.items(), DTYPES):
+        constants = {"LANES": tile.lanes, "COLUMNS": tile.columns}
+        yield Route(
+            name=f"norm.{step}.{name}.{dtype}",
+            slots=(slot,),
+            admits={"dtype": dtype, "tile": name},
+            source=TritonSource(f"norm.{step}_kernel", f"norm_{step}", constants, warps=tile.lanes),
+            args=(*_matrices(matrices, f"*{dtype}"), *more, *_SHARED),
+            targets=EVERYWHERE,
+            tile=tile._asdict(),
+        )
+
+
+ROUTES = (
+    *_passes(),
+    Route(
+        name="norm.moments",
+        slots=(MOMENTS, BACKWARD_MOMENTS),
+        admits={},
+        source=TritonSource("norm.moments_kernel", "norm_moments", {"COLUMNS": 4096}, warps=8),
+        args=(*_matrices("x z dy", "*i16"), _PARAMETERS[0], *_GROUPS, *args("size flags", "i32")),
+        targets=EVERYWHERE,
+        tile={"columns": 4096},
+    ),
+    Route(
+        name="norm.totals",
+        slots=(TOTALS,),
+        admits={},
+        source=TritonSource("norm.totals_kernel", "norm_totals", {key.upper(): n for key, n in TOTALS_TILE.items()}),
+        args=(
+            *args("weight_strips bias_strips", "*fp32", 4 * VECTOR),
+            *args("d_weight d_bias", "*i16"),
+            *args("strips size", "i32"),
+            *args("pitch width", "i32", VECTOR),
+            Arg("flags", "i32"),
+        ),
+        targets=EVERYWHERE,
+        tile=TOTALS_TILE,
+    ),
+)

@@ -1,0 +1,119 @@
+"""What both passes do to a tile. With ⟨·⟩ the average over a group, and s = silu(z):
+
+    u = x·s if the gate comes first, else x
+    c = (u - MEAN) - REMAINDER if centred, else u        MEAN = ⟨u⟩, REMAINDER = ⟨u - MEAN⟩
+    n = c·r,  r = 1 / sqrt(SQUARE + eps)                 SQUARE = ⟨c²⟩
+    y = n·weight + bias,  times s if the gate comes last
+
+REMAINDER is what rounding took from MEAN. Without it, a large mean would shift every n.
+
+A tile has LANES runs of COLUMNS elements. It is shaped (chunks, LANES, CHUNK), so that each lane falls to one warp.
+The grid is (tiles of rows, groups, tiles that a group needs), and one row's group takes 2**spread lanes.
+Groups lie `pitch` apart, with zeros between, and `share` is 1 / their size.
+`moments`, if given, is (rows, groups, AVERAGES), and holds the averages that the tile would otherwise take.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.abi import KINDS
+from ..runtime.triton_math import LOG2_E, given, kind_of, narrow, widen
+from . import routes
+
+WEIGHT_KIND, BIAS_KIND, X_KIND = map(tl.constexpr, (routes.WEIGHT_KIND, routes.BIAS_KIND, routes.X_KIND))
+CENTRED, GATE_FIRST, GATE_LAST = map(tl.constexpr, (routes.CENTRED, routes.GATE_FIRST, routes.GATE_LAST))
+MEAN, REMAINDER, SQUARE = map(tl.constexpr, (routes.MEAN, routes.REMAINDER, routes.SQUARE))
+PROJECTION, DRIFT, AVERAGES = map(tl.constexpr, (routes.PROJECTION, routes.DRIFT, routes.AVERAGES))
+FP32, BF16, FP16 = (tl.constexpr(KINDS[name]) for name in ("fp32", "bf16", "fp16"))
+CHUNK = tl.constexpr(routes.CHUNK)
+_SINGLE_ALIGNMENT = tl.constexpr(4 * routes.VECTOR)
+
+
+@triton.jit
+def place(
+    pitch: tl.tensor,
+    spread: tl.tensor,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
+    """Each lane's row, each element's offset in that row, and whether the element is part of its group.
+
+    A chunk is COUNT elements that lie STEP apart.
+    """
+    lane, chunk = (
+        tl.arange(0, LANES)[None, :, None],
+        tl.arange(0, COLUMNS // (STEP * COUNT))[:, None, None] * (STEP * COUNT),
+    )
+    row = tl.program_id(0) * (tl.full((), LANES, tl.int32) >> spread) + (lane >> spread)
+    piece = tl.program_id(2) * LANES + (lane & ((1 << spread) - 1))
+    column = piece * COLUMNS + tl.arange(0, COUNT)[None, None, :] * STEP
+    # The chunk is added in 64 bits, so that a thread's accesses share one address register.
+    return row, (tl.program_id(1) * pitch + column).to(tl.int64) + chunk.to(tl.int64), column + chunk < pitch
+
+
+@triton.jit
+def sigmoid(value: tl.tensor) -> tl.tensor:
+    """By a root, since a division takes seven instructions and would make a padded tile slower than its memory."""
+    root = tl.rsqrt(1.0 + tl.exp2(value * -LOG2_E))
+    return root * root
+
+
+@triton.jit
+def silu(value: tl.tensor) -> tl.tensor:
+    return value * sigmoid(value)
+
+
+@triton.jit
+def load_kind(pointer: tl.tensor, kind: tl.tensor, at: tl.tensor, mask: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+    """As `load_any`, but by branches, since that would convert and select every element three ways."""
+    if kind == BF16:
+        value = widen(tl.load(pointer.to(tl.pointer_type(tl.bfloat16)) + at, mask, other=0.0))
+    elif kind == FP16:
+        value = widen(tl.load(pointer.to(tl.pointer_type(tl.float16)) + at, mask, other=0.0))
+    elif kind == FP32:
+        singles = tl.multiple_of(pointer.to(tl.pointer_type(tl.float32)), _SINGLE_ALIGNMENT)
+        value = tl.load(singles + at, mask, other=0.0)
+    else:
+        value = tl.full(at.shape, ABSENT, tl.float32)
+    return value
+
+
+@triton.jit
+def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer, narrow(value, pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def average(values: tl.tensor, group: "tuple[tl.tensor, ...]", WHICH: tl.constexpr) -> tl.tensor:
+    """⟨values⟩ for each lane. A group's lanes are an aligned power of two, so they add alike wherever they lie."""
+    moments, row, live, spread, share = group
+    if given(moments):
+        entry = row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+        result = tl.load(moments + entry * AVERAGES + WHICH, live, other=0.0)
+    else:
+        totals = tl.sum(tl.sum(values, 0), 1)
+        owner = tl.arange(0, values.shape[1]) >> spread
+        result = tl.sum(tl.where(owner[:, None] == owner[None, :], totals[None, :], 0.0), 1)[None, :, None] * share
+    return result
+
+
+@triton.jit
+def normalised(
+    u: tl.tensor, inside: tl.tensor, group: "tuple[tl.tensor, ...]", eps: tl.tensor, flags: tl.tensor
+) -> "tuple[tl.tensor, tl.tensor]":
+    """n and r. Both are 0 in a lane past the last row, even if eps is."""
+    if (flags & CENTRED) != 0:
+        u = tl.where(inside, u - average(u, group, MEAN), 0.0)
+        u = tl.where(inside, u - average(u, group, REMAINDER), 0.0)
+    r = tl.where(group[2], tl.rsqrt(average(u * u, group, SQUARE) + eps), 0.0)
+    return u * r, r
+
+
+@triton.jit
+def affine(n: tl.tensor, w: tl.tensor, bias: tl.tensor, at: tl.tensor, mask: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    y = n * w
+    if given(bias):
+        y += load_kind(bias, kind_of(flags, BIAS_KIND), at, mask, 0.0)
+    return y

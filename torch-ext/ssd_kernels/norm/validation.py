@@ -1,0 +1,63 @@
+"""Refuses a bad call of a norm before anything is launched."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+
+import torch
+
+from ..runtime.device import require_gpu
+from ..runtime.tensors import check_float, check_shape, check_tensor
+
+# Kernels count rows and columns in 32 bits, and groups along a short axis of the grid. Addresses are 64-bit.
+MAX_ROWS = MAX_WIDTH = 2**30
+MAX_GROUPS = 2**16 - 1
+MAX_GROUP_SIZE = 2**24
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def checked(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    z: torch.Tensor | None,
+    eps: float,
+    group_size: int | None,
+) -> tuple[float, int]:
+    """Returns `eps` and `group_size` as the operators take them."""
+    check_tensor("x", x)
+    require_gpu("x", x)
+    check_float("x", x)
+    device, shape = x.device, x.shape
+    if not shape:
+        raise ValueError("x has shape (), but must be (..., width)")
+    width = shape[-1]
+    for name, tensor, meaning, wanted in (
+        ("weight", weight, "(width,)", (width,)),
+        ("bias", bias, "(width,)", (width,)),
+        ("z", z, "that of x", shape),
+    ):
+        if tensor is not None:
+            check_tensor(name, tensor, device)
+            check_float(name, tensor)
+            check_shape(name, tensor, meaning, wanted)
+    if not isinstance(eps, (float, numbers.Real)) or not 0 <= eps <= _FLOAT32_MAX:
+        raise ValueError(f"eps is {eps!r}, but must be a finite number, 0 or more")
+
+    size = max(width, 1) if group_size is None else _checked_size(group_size, width)
+    if size > MAX_GROUP_SIZE:
+        raise ValueError(f"x has groups of {size} elements, but group_size must be at most {MAX_GROUP_SIZE}")
+    if width > MAX_GROUPS * size:
+        raise ValueError(f"x has {width // size} groups a row, above {MAX_GROUPS}; raise group_size, or split x")
+    if width > MAX_WIDTH or x.numel() > MAX_ROWS * width:
+        raise ValueError(f"x has shape {tuple(shape)}, but its width and its rows must each be at most {MAX_ROWS}")
+    return float(eps), size
+
+
+def _checked_size(group_size: int, width: int) -> int:
+    if not isinstance(group_size, (int, torch.SymInt)) and hasattr(group_size, "__index__"):
+        group_size = operator.index(group_size)
+    if not isinstance(group_size, (int, torch.SymInt)) or group_size < 1 or width % group_size:
+        raise ValueError(f"group_size is {group_size!r}, but must be None or a positive divisor of x's width, {width}")
+    return group_size
