@@ -225,6 +225,15 @@ def test_a_download_that_is_not_the_build_is_refused(harness, passed, snapshot, 
     assert ending.status == 2 and cause in ending.err
 
 
+def test_bytecode_is_counted_in_a_download_and_refused_in_a_build(harness, passed, snapshot):
+    for top in (snapshot, harness.entry):
+        (top / "torch-rocm/__pycache__").mkdir()
+        (top / "torch-rocm/__pycache__/a.cpython-312.pyc").touch()
+    ending = harness("verify", passed, "--bundle", snapshot)
+    assert ending.status == 0 and "1 files of bytecode" in ending.out
+    assert "another bundle" in harness("verify", passed, "--bundle", harness.entry).err
+
+
 def test_an_artifact_with_no_hash_of_a_variant_needs_them_all(harness, passed, snapshot):
     def as_first_released(document):
         document["software"] = {name: text for name, text in document["software"].items() if "torch-" not in name}
