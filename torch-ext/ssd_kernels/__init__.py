@@ -1,16 +1,20 @@
 """Mamba-2 (SSD) scan and GEMM kernels for CUDA and ROCm, with reproducible bits."""
 
+from . import layers
 from .conv.api import causal_conv1d_fn, causal_conv1d_update
+from .distributed import context_parallel_scan
 from .explanation import explain
 from .gemm.api import batched_gemm, gemm, grouped_gemm, linear
 from .gemm.torch_override import override_torch
 from .inspection import force_route, inspect_route, override_route, routes
+from .mixer.api import mamba_split_conv1d_scan_combined
 from .norm.api import layernorm_fn, rmsnorm_fn
 from .norm.modules import LayerNorm, RMSNorm
 from .runtime.launcher import record_launches
 from .scan.api import mamba_chunk_scan_combined
 from .state_update.api import selective_state_update
 from .stream.cache import StreamCache
+from .switching import switch, switch_back
 
 __all__ = [
     "LayerNorm",
@@ -19,18 +23,23 @@ __all__ = [
     "batched_gemm",
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "context_parallel_scan",
     "explain",
     "force_route",
     "gemm",
     "grouped_gemm",
     "inspect_route",
     "layernorm_fn",
+    "layers",
     "linear",
     "mamba_chunk_scan_combined",
+    "mamba_split_conv1d_scan_combined",
     "override_route",
     "override_torch",
     "record_launches",
     "rmsnorm_fn",
     "routes",
     "selective_state_update",
+    "switch",
+    "switch_back",
 ]

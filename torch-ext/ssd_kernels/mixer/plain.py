@@ -1,0 +1,33 @@
+"""The layer on the CPU: the public operations one after the other, with autograd between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..conv.api import causal_conv1d_fn
+from ..gemm.api import linear
+from ..norm.api import rmsnorm_fn
+from ..scan.api import mamba_chunk_scan_combined
+from .call import Call, gated_mlp
+
+
+def mixer(call: Call) -> list[torch.Tensor]:
+    """The output, and the final states if they are asked for."""
+    mlp, z, mixed, dt = call.split(call.zxbcdt)
+    activation = "silu" if call.silu else None
+    mixed = causal_conv1d_fn(mixed.mT, call.conv_weight, call.conv_bias, call.seq_idx, activation=activation).mT
+    if call.mask is not None:
+        mixed = mixed.masked_fill(call.mask.unsqueeze(2) == 0, 0)
+    inputs: Any = call.scan_inputs(z, mixed, dt)
+    limits = (call.dt_min, call.dt_max)
+    out, final = mamba_chunk_scan_combined(*inputs[:5], 64, *inputs[5:], True, limits, return_final_states=True)
+    out = out.flatten(2)
+    if call.norm_weight is not None:
+        out = rmsnorm_fn(out, call.norm_weight, None, z, call.eps, call.inner // call.groups, call.norm_before_gate)
+    if call.mlp:
+        out = torch.cat((gated_mlp(mlp), out), 2)
+    if call.out_weight is not None:
+        out = linear(out, call.out_weight, call.out_bias)
+    return [out, final] if call.return_final else [out]
