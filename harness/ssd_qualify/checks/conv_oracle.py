@@ -16,6 +16,7 @@ from .formats import ROUNDOFF, smallest_subnormal
 from .trial import Tensors, Tolerance
 
 _UNIT = ROUNDOFF[torch.float32]
+_TINY = smallest_subnormal(torch.float32)
 _UNDERFLOW = 2.0**-118  # what silu and its slope come to where float32's exponential overflows
 
 ZERO = -1  # the table ends with a token of zeros
@@ -94,7 +95,7 @@ def expected(given: Tensors, reads: Reads, silu: bool) -> tuple[Expected, torch.
     sizes = {name: value.detach().abs().requires_grad_(backward) for name, value in values.items()}
     (sums, final), (sum_sizes, final_sizes) = _linear(values, terms, states), _linear(sizes, terms, states)
 
-    pre, pre_error = sums.detach(), (width + 1) * _UNIT * sum_sizes.detach()
+    pre, pre_error = sums.detach(), (width + 1) * (_UNIT * sum_sizes.detach() + _TINY)
     out, error, slope, slope_error = pre, pre_error, torch.ones_like(pre), torch.zeros_like(pre)
     if silu:
         opened = pre.sigmoid()
@@ -113,5 +114,6 @@ def expected(given: Tensors, reads: Reads, silu: bool) -> tuple[Expected, torch.
         spread = d_out.abs() * (slope_error + additions * _UNIT * slope.abs()), _UNIT * d_final.abs()
         errors = torch.autograd.grad((sum_sizes, final_sizes), [sizes[name] for name in names], spread, True)
         for name, bound in zip(names, errors, strict=True):
-            results[f"d_{name}"] = _tolerance(gradients[list(values).index(name)], bound, given[name].dtype)
+            gradient = gradients[list(values).index(name)]
+            results[f"d_{name}"] = _tolerance(gradient, bound + (tokens + width) * _TINY, given[name].dtype)
     return results, final.detach()

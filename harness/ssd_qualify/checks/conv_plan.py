@@ -34,7 +34,9 @@ def _base(scope: Scope, **changes: Any) -> Params:
     if _updates(scope):
         base.update(state_len=9, length=5 if scope.roomy else 2)
     else:
-        base.update(initial=True, final=True, backward=scope.operation == "conv_backward")
+        backward = scope.operation == "conv_backward"
+        states = scope.suite != "interpreter" or not backward or "conv_backward.states" in scope.slots
+        base.update(initial=states, final=states, backward=backward)
     if "conv.ages" in scope.slots:
         base.update(runs=_RUNS)
     return {**base, **changes}
@@ -58,6 +60,8 @@ def _boundaries(scope: Scope) -> Cases:
         {"length": length, "dim": _dim(scope, dim), "width": width, **_state_len(scope, width - 1 + length % 3)}
         for length, dim, width in zip(lengths, dims, itertools.cycle(widths))
     ]
+    if scope.suite == "interpreter":  # it takes as long over one channel as over a program's
+        variants = [{"length": 2, "width": scope.fit("width", 5) if _walks(scope) else 2}]
     yield from _sweep(scope, [*variants, {"batch": 0}, {"dim": 0}, {"batch": 70, "length": 3, "dim": 8}], 4)
 
 
@@ -80,7 +84,7 @@ def _extremes(scope: Scope) -> Cases:
 
 
 def _dilation(scope: Scope) -> Cases:
-    shapes = ((2, 4, 7), (3, 2, 2), (2, 3, 55), (5, 4, 0), (40, 4, 37), (7, scope.fit("width", 8), 200))
+    shapes = ((2, 4, 27), (3, 2, 2), (2, 3, 55), (5, 4, 0), (40, 4, 37), (7, scope.fit("width", 8), 200))
     variants = [dict(zip(("dilation", "width", "length"), shape, strict=True)) for shape in shapes]
     yield from _sweep(scope, variants, 2)
 
@@ -141,8 +145,8 @@ def _agreement(scope: Scope) -> Cases:
 
 def _packing(scope: Scope) -> Cases:
     lengths = [5, 1, 1, 2, 30, 9, 2, 1, 17] if scope.roomy else [2, 1, 3]
-    base = _base(scope, initial=False, final="conv_backward.states" in scope.slots, runs=None)
-    for dilation in (1, 2)[: 1 + scope.roomy] if not base["final"] else ():
+    base = _base(scope, initial=False, final=False, runs=None)
+    for dilation in (1, 2)[: 1 + scope.roomy] if _walks(scope) or "conv.ages" in scope.slots else ():
         yield f"d{dilation}", {"base": {**base, "dilation": dilation}, "lengths": lengths}
 
 

@@ -59,7 +59,7 @@ def causal_conv1d_update(
     *,
     cu_seqlens: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Continues `causal_conv1d_fn` with its bits, and adds the new tokens to `conv_state`. It records no gradient.
+    """Continues `causal_conv1d_fn` with its bits, and adds the new tokens to `conv_state`. It has no gradient.
 
     Args:
         x: (batch, dim) for one new token a sequence, or (batch, dim, length).

@@ -111,8 +111,21 @@ def conv(*inputs: Any) -> Sequence[torch.Tensor]:
     return run(*inputs)
 
 
+class _UpdateForInference(torch.autograd.Function):
+    """A model may decode with gradients enabled, so only a backward pass through the result is an error."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        return _update(*inputs).detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: torch.Tensor) -> None:
+        raise NotImplementedError("causal_conv1d_update has no gradient; use causal_conv1d_fn with initial_states")
+
+
 def conv_update(*inputs: Any) -> torch.Tensor:
-    if not is_observed(inputs[:-1]):
-        return _update(*inputs)
-    with torch.no_grad():
-        return conv_update_op(*inputs)
+    tensors = inputs[:-1]
+    if is_observed(tensors):
+        with torch.no_grad():
+            return conv_update_op(*inputs)
+    return _UpdateForInference.apply(*inputs) if needs_gradient(tensors) else _update(*inputs)

@@ -3,33 +3,60 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
-from torch.nn.functional import silu as apply_silu
+from torch.nn import functional
+
+from .._ops import needs_gradient
+from ..runtime import rehearsal
+
+_BLOCK = 1 << 17  # elements that stay in a core's cache from one pass to the next
+_GRAIN = 1 << 15  # elements that torch leaves to one thread
+_VECTORS = 64  # elements that fill whole vectors on any processor
+
+
+def _silu(pre: torch.Tensor) -> torch.Tensor:
+    """May overwrite `pre`. torch rounds differently after a thread's last whole vector, so each gets whole ones."""
+    count, team = pre.numel(), _GRAIN * torch.get_num_threads()
+    if not count % _VECTORS and count <= _GRAIN and pre.is_contiguous():
+        return functional.silu(pre, inplace=True)
+    flat = functional.pad(pre.flatten(), (0, -count % _VECTORS)) if count % _VECTORS else pre.flatten()
+    shared = count - count % team
+    for piece in (flat[:shared], *flat[shared:].split(_GRAIN)):
+        functional.silu(piece, inplace=True)
+    return flat[:count].view(pre.shape)
+
+
+class _Silu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pre: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(pre)
+        return _silu(pre.clone()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: torch.Tensor) -> torch.Tensor:
+        return torch.ops.aten.silu_backward(d_out, *ctx.saved_tensors)
 
 
 def _convolve(
-    joined: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    silu: bool,
-    dilation: int = 1,
-    runs: torch.Tensor | None = None,
+    joined: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, silu: bool, dilation: int, runs: torch.Tensor | None
 ) -> torch.Tensor:
-    """`joined` is the halo and then the tokens, in float32. `runs` numbers the sequence of each."""
-    taps = weight.T.float().contiguous().unbind()
-    halo = (len(taps) - 1) * dilation
-    length, total = joined.shape[1] - halo, None
-    for index, tap in enumerate(taps):
+    """`joined` is the halo and then the tokens, and `weight` (width, dim). `runs` numbers each token's sequence."""
+    halo, total = (len(weight) - 1) * dilation, bias
+    length = joined.shape[1] - halo
+    for index, tap in enumerate(weight.unbind()):
         tokens = joined.narrow(1, index * dilation, length)
         if runs is not None:
             tokens = torch.where(runs.narrow(1, index * dilation, length) == runs[:, halo:].abs(), tokens, 0)
-        if total is not None:
-            total = total.addcmul_(tokens, tap)
-        else:
-            total = tokens * tap if bias is None else torch.addcmul(bias.float(), tokens, tap)
-    assert total is not None
-    return apply_silu(total, inplace=not total.requires_grad) if silu else total
+        total = total.addcmul_(tokens, tap) if index else total.addcmul(tokens, tap)
+    if runs is not None:
+        total = torch.where(runs[:, halo:] > 0, total, 0)
+    if not silu:
+        return total
+    if torch.compiler.is_compiling():
+        return functional.silu(total)
+    return _Silu.apply(total) if total.requires_grad else _silu(total)
 
 
 def forward(
@@ -43,20 +70,27 @@ def forward(
     return_final: bool,
 ) -> list[torch.Tensor]:
     (batch, length, dim), halo = x.shape, (weight.shape[1] - 1) * dilation
-    before = x.new_zeros((batch, halo, dim), dtype=torch.float32) if initial is None else initial.float().contiguous()
-    with torch.autocast("cpu", enabled=False):
-        joined = torch.cat((before, x), 1)
-    final = joined[:, length:]
-    if seq_idx is None or not length:
-        out = _convolve(joined, weight, bias, silu, dilation)
-    else:
+    past = x.new_zeros((batch, halo, dim), dtype=torch.float32) if initial is None else initial.float().contiguous()
+    weight, runs = weight.T.float().contiguous(), None
+    bias = weight.new_zeros(()) if bias is None else bias.float() + 0.0  # never -0, as in the kernels
+    if seq_idx is not None and length:
         labels = torch.cat((seq_idx[:, :1].expand(-1, halo), seq_idx), 1)[..., None]
         runs = (labels.diff(dim=1, prepend=labels[:, :1]) != 0).cumsum(1) + 1
         runs = torch.where(labels < 0, -runs, runs)  # padding is not even in its own sequence
-        out = torch.where(runs[:, halo:] > 0, _convolve(joined, weight, bias, silu, dilation, runs), 0)
-        final = torch.where(runs[:, length:] == runs[:, -1:].abs(), final, 0)
-    out = out.to(x.dtype).contiguous()
-    return [out, final.to(x.dtype, copy=True, memory_format=torch.contiguous_format)] if return_final else [out]
+
+    step, blocks = length, []
+    if not (torch.compiler.is_compiling() or needs_gradient((x, weight, bias, initial))):
+        step = max(_BLOCK * torch.get_num_threads() // max(batch * dim, 1), 4 * halo, 1)
+    for index, tokens in enumerate([x] if length <= step else x.split(step, 1)):
+        joined = torch.cat((past, tokens.float()), 1)
+        marks = None if runs is None else runs.narrow(1, index * step, joined.shape[1])
+        blocks.append(_convolve(joined, weight, bias, silu, dilation, marks).to(x.dtype))
+        past = joined[:, tokens.shape[1] :]
+    out = (torch.cat(blocks, 1) if len(blocks) > 1 else blocks[0]).contiguous()
+    if not return_final:
+        return [out]
+    final = past if runs is None else torch.where(runs[:, length:] == runs[:, -1:].abs(), past, 0)
+    return [out, final.to(x.dtype, copy=True, memory_format=torch.contiguous_format)]
 
 
 def _advance(
@@ -70,14 +104,13 @@ def _advance(
     """x and state are (rows, tokens, dim). `seen` is the count of earlier tokens of a circular state."""
     length, state_len, halo = x.shape[1], state.shape[1], weight.shape[1] - 1
     turn = seen % state_len if seen and state_len else 0
-    joined = torch.empty((x.shape[0], state_len + length, x.shape[2]), dtype=torch.float32, device=x.device)
-    joined[:, :state_len] = state.roll(-turn, 1) if turn else state
-    joined[:, state_len:] = x
-    state.copy_(joined[:, length:] if seen is None else joined[:, length:].roll(turn + length, 1))
-    return _convolve(joined[:, state_len - halo :], weight, bias, silu)
+    past = state.roll(-turn, 1) if turn else state
+    out = forward(x, weight, bias, None, past[:, state_len - halo :], silu, 1, False)[0]
+    newest = torch.cat((past[:, length:], x[:, max(length - state_len, 0) :].to(state.dtype)), 1)
+    state.copy_(newest if seen is None else newest.roll(turn + length, 1))
+    return out
 
 
-@torch.no_grad()
 def update(
     x: torch.Tensor,
     state: torch.Tensor,
@@ -88,9 +121,11 @@ def update(
     offsets: torch.Tensor | None,
     silu: bool,
 ) -> torch.Tensor:
+    if rehearsal.choices() is not None:  # there is no route to tell of, and the lists hold no values
+        raise rehearsal.Settled
     tokens, pool = x[:, None] if x.dim() == 2 else x.mT, state.mT
     if cursors is None and slots is None and offsets is None:
-        out = _advance(tokens, pool, weight, bias, None, silu).to(x.dtype).contiguous()
+        out = _advance(tokens, pool, weight, bias, None, silu)
     else:
         out = tokens.new_zeros(tokens.shape)
         if offsets is None:

@@ -115,4 +115,8 @@ ROUTES = (
         *args("parts dim width flags", "i32"),
     ),
     *_forms(UPDATE),
+    # Trial tiles.
+    *(_form(FORWARD, f"trial{v}x{n}", "bf16", 4, v, 64 * v, n) for v, n in ((4, 4), (2, 8), (2, 16))),
+    *(_form(BACKWARD, f"trial{v}x{n}", "bf16", 4, v, 64 * v, n) for v, n in ((4, 4), (2, 8), (2, 4))),
+    _form(UPDATE, "trial4x16", "bf16", 4, 4, 256, 16),
 )
