@@ -40,6 +40,8 @@ TABLE = [
     route("copy", ["gemm.copy"], {"rows": 16, "columns": 128}),
     route("ends", ["gemm.ends"], {"groups": 256}),
     route("sweep", ["scan.forward", "scan_backward.states"], {"tokens": 64}, dtype="fp16", max_dstate=64),
+    route("conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], dtype="bf16", max_width=4),
+    route("wide_conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], max_width=8),
     route("offsets", ["scan.spans_from_offsets"]),
     route("labels", ["scan.spans_from_labels"]),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
@@ -98,7 +100,7 @@ def test_options_narrow_the_plan():
 
 def test_a_route_without_checks_cannot_slip_through():
     with pytest.raises(ValueError, match="no checks"):
-        plan([route("conv", ["conv.forward"])], "sm_90a", Options())
+        plan([route("fft", ["fft.forward"])], "sm_90a", Options())
 
 
 def new_trial(identity="case"):

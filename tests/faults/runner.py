@@ -23,8 +23,11 @@ from ssd_qualify.checks import Options, plan, run_case
 
 SOURCES = Path(__file__).resolve().parents[2] / "torch-ext" / "ssd_kernels"
 SLOTS = {"gemm": "gemm.product", "scan": "scan.forward", "scan_backward": "scan_backward.reverse"}
+SLOTS.update(conv="conv.forward", conv_backward="conv_backward.tokens", conv_update="conv_update.pieces")
 SLOTS["gemm.transposition"] = "gemm.transpose"
 SLOTS.update({"gemm.copying": "gemm.copy", "gemm.remembered": "gemm.copy", "gemm.ends": "gemm.ends"})
+SLOTS.update(norm="norm.forward", norm_backward="norm_backward.rows")
+SLOTS.update(state_update="state_update.token", stream="stream.plan")
 
 
 def first_failure(folder, check, precision):

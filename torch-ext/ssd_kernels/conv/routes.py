@@ -74,7 +74,7 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, chan
         admits={**admits, "max_width": width, **({"aligned": True} if vector > 1 else {})},
         source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps=2),
         args=_arguments(slot, dtype or "i16", vector),
-        targets=EVERYWHERE,
+        targets=("sm_90a",) if name.startswith("trial") else EVERYWHERE,
         tile={"tokens": steps, "channels": channels},
     )
 
