@@ -98,7 +98,7 @@ def test_linear_has_the_operators_gradients(k, device, layout):
         y = k.linear(*leaves).mul_(0.5)
         first = torch.autograd.grad(y, leaves, y, create_graph=True)
         (second,) = torch.autograd.grad(first[0].sum(), leaves[1])
-        assert y.shape == (*x.shape[:-1], 8)
+        assert y.shape == (*x.shape[:-1], 8) and not y._is_view()
         return torch.cat([each.flatten() for each in (y, *first, second)])
 
     assert_repeats(k, step)

@@ -116,6 +116,7 @@ def linear(
 
 
 _LINEAR = SINGLE._replace(a="x", b="weight")
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def _multiply(form: Form, tensors: Tensors, given: tuple[Any, ...]) -> torch.Tensor:
@@ -130,7 +131,8 @@ def _multiply(form: Form, tensors: Tensors, given: tuple[Any, ...]) -> torch.Ten
         # A plan reads x in place, so it cannot serve rows that had to be gathered.
         if signature is None or is_plain(x) or matrices[0].data_ptr() != addresses[0]:
             result = multiply(matrices, options)
-            return result if matrices[0] is x else result.view(*x.shape[:-1], result.shape[1])
+            # FSDP2 loses its hook on a view that is later changed in place, and nothing else holds the result.
+            return result if matrices[0] is x else _unsafe_view(result, (*x.shape[:-1], result.shape[1]))
         plan = plan_of(matrices, options)
         if form is _LINEAR:
             plan.shape = (*x.shape[:-1], plan.shape[1])
