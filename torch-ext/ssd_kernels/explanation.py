@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._ops import add_op_namespace_prefix
@@ -43,6 +43,11 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
         if inputs and results:
             torch.autograd.grad(results, inputs, [torch.empty_like(result) for result in results], allow_unused=True)
     return explanation
+
+
+def is_explaining() -> bool:
+    """Whether this thread is inside `explain`, where tensors hold no values to read."""
+    return isinstance(_get_current_dispatch_mode(), _Rehearsal)
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:

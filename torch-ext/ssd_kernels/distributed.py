@@ -1,0 +1,243 @@
+"""One scan over a sequence that is cut into consecutive pieces, one on each rank of a process group.
+
+A piece acts on the state that enters it as `leaving = decay·entering + own`, where `own` is what leaves if nothing
+enters. So every rank finds its `own` and `decay` at the same time, gathers the others', folds those before it into its
+entering state, and scans its piece from there. The backward pass does the same from the other end, with the state's
+gradient. Given both of its ends, a piece's own backward pass is exact, so the fold needs no derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ._ops import is_observed, needs_gradient
+from .explanation import is_explaining
+from .runtime.device import is_plain, overridden
+from .runtime.ranks import Ranks
+from .runtime.tensors import ceil_div, padded
+from .scan import op
+from .scan.problem import Operand, Problem
+from .scan.routes import CHUNK, REVERSED
+from .scan.sweep import sweep
+from .scan.validation import check_tensors, checked_limits, in_dtype_of
+
+
+class _Piece(NamedTuple):
+    """A rank's checked arguments, in the order of the scan's operators."""
+
+    x: torch.Tensor
+    dt: torch.Tensor
+    A: torch.Tensor
+    B: torch.Tensor
+    C: torch.Tensor
+    D: torch.Tensor | None
+    z: torch.Tensor | None
+    dt_bias: torch.Tensor | None
+    initial_states: torch.Tensor | None
+    seq_idx: torch.Tensor | None
+    cu_seqlens: None
+    softplus: bool
+    dt_min: float
+    dt_max: float
+
+    def is_observed_with(self, d_out: torch.Tensor) -> bool:
+        return is_observed((d_out, *(value for value in self if isinstance(value, torch.Tensor))))
+
+
+_DIFFERENTIABLE, _TENSORS = 9, 11  # how many of those, from the first
+
+
+@torch._disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
+def context_parallel_scan(
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    chunk_size: int,
+    D: torch.Tensor | None = None,
+    z: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    initial_states: torch.Tensor | None = None,
+    seq_idx: torch.Tensor | None = None,
+    cu_seqlens: None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    return_final_states: bool = False,
+    *,
+    group: torch.distributed.ProcessGroup | None = None,
+    check_ranks: bool = True,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """`mamba_chunk_scan_combined` of the ranks' pieces, joined along the length in the order of `group`.
+
+    Every rank of the group must call this, and then its backward pass. Gradients are those of the sum of the ranks'
+    losses.
+
+    Args:
+        x, dt, B, C, z, seq_idx: this rank's piece. Lengths may differ among ranks, and may be 0.
+        A, D, dt_bias, initial_states: the same on every rank. Each rank gets a share of their gradients.
+        cu_seqlens: refused. `seq_idx` marks packed sequences, which may cross from piece to piece.
+        group: the default is all processes.
+        check_ranks: whether the ranks first compare their arguments, so that a mistake on one raises on all. With
+            NCCL alone, that makes the host wait for the GPU.
+
+    Returns:
+        This rank's piece of `out`. With `return_final_states`, also the float32 state after the last piece, on every
+        rank.
+    """
+    ranks, return_final = Ranks(group), bool(return_final_states)
+    check_ranks = check_ranks and not is_explaining()
+    try:
+        if cu_seqlens is not None:
+            raise ValueError("cu_seqlens is given, but cannot span ranks; pass this rank's piece of seq_idx instead")
+        check_tensors(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, None)
+        ranks.check_device("x", x)
+        if not hasattr(chunk_size, "__index__") or chunk_size < 1:
+            raise ValueError(f"chunk_size is {chunk_size!r}, but must be a positive integer")
+        B, C, z = in_dtype_of(x, "B", B), in_dtype_of(x, "C", C), None if z is None else in_dtype_of(x, "z", z)
+        tensors = x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, None
+        piece = _Piece(*tensors, bool(dt_softplus), *checked_limits(dt_limit))
+        facts = _shared_facts(piece, return_final, needs_gradient(tensors))
+    except (ValueError, TypeError) as refusal:
+        if check_ranks:
+            ranks.agree({}, refusal, x)
+        raise
+    if check_ranks:
+        ranks.agree(facts, None, x)
+    out, final = _Scan.apply(*piece, return_final, ranks)
+    return (out, final) if return_final else out
+
+
+def _shared_facts(piece: _Piece, return_final: bool, is_recorded: bool) -> dict[str, Any]:
+    batch, _, heads, headdim = piece.x.shape
+    optional = ("D", "z", "dt_bias", "initial_states", "seq_idx")
+    return {
+        "(batch, heads, headdim, dstate)": str((batch, heads, headdim, piece.B.shape[3])),
+        **{name: "absent" if getattr(piece, name) is None else "given" for name in optional},
+        "dt_softplus": piece.softplus,
+        "dt_limit": str((piece.dt_min, piece.dt_max)),
+        "return_final_states": return_final,
+        "whether an input requires a gradient": is_recorded,
+    }
+
+
+class _Chain:
+    """How a state, or its gradient, passes through the pieces. Masks select, so a NaN stays in its own sequence."""
+
+    def __init__(self, decays: torch.Tensor, marks: torch.Tensor | None = None) -> None:
+        """Every rank's `_decay`, and its `_marks` if sequences are packed."""
+        self._decays = decays[..., None, None]
+        self._whole: torch.Tensor | None = None
+        self._joined: list[torch.Tensor] = []  # whether a piece continues the sequence before it
+        if marks is not None:
+            first, last, filled, whole = marks[..., None, None, None].unbind(1)
+            self._whole, filled = whole != 0, filled != 0
+            label, begun = last[0], torch.zeros_like(filled[0])
+            for rank in range(len(marks)):
+                self._joined.append(~(begun & filled[rank]) | (first[rank] == label))
+                label, begun = torch.where(filled[rank], last[rank], label), begun | filled[rank]
+
+    def state_before(self, rank: int, own: torch.Tensor) -> torch.Tensor:
+        """Of a rank from 1 up to the number of ranks, which gives the final state."""
+        state = own[0]
+        for earlier in range(1, rank):
+            state = own[earlier] + self._through(earlier, self._into(earlier, state))
+        return self._into(rank, state)
+
+    def gradient_after(self, rank: int, own: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Of the state that leaves a rank, given that of the final state."""
+        for later in range(len(own) - 1, rank, -1):
+            gradient = self._into(
+                later, own[later] if gradient is None else own[later] + self._through(later, gradient)
+            )
+        return gradient
+
+    def _into(self, rank: int, state: torch.Tensor) -> torch.Tensor:
+        return torch.where(self._joined[rank], state, 0.0) if rank < len(self._joined) else state
+
+    def _through(self, rank: int, state: torch.Tensor) -> torch.Tensor:
+        decayed = self._decays[rank] * state
+        return decayed if self._whole is None else torch.where(self._whole[rank], decayed, 0.0)
+
+
+def _decay(piece: _Piece) -> torch.Tensor:
+    """(batch, heads), over the whole piece. Under steep decay it is 0, and nothing divides by it."""
+    step = piece.dt.float() if piece.dt_bias is None else piece.dt.float() + piece.dt_bias
+    step = (functional.softplus(step) if piece.softplus else step).clamp(piece.dt_min, piece.dt_max)
+    return (step * piece.A).sum(1, dtype=torch.float64).exp().float()
+
+
+def _marks(seq_idx: torch.Tensor) -> torch.Tensor:
+    """(4, batch): the first and last label, whether there are tokens, and whether they are of one sequence."""
+    batch, length = seq_idx.shape
+    labels = seq_idx.long() if length else seq_idx.new_zeros((batch, 1), dtype=torch.int64)
+    first = labels[:, 0]
+    return torch.stack((first, labels[:, -1], torch.full_like(first, length > 0), (labels == first[:, None]).all(1)))
+
+
+def _zero_states(piece: _Piece) -> torch.Tensor:
+    batch, _, heads, headdim = piece.x.shape
+    return piece.x.new_zeros((batch, heads, headdim, piece.B.shape[3]), dtype=torch.float32)
+
+
+def _gradients(d_out: torch.Tensor, d_last: torch.Tensor | None, piece: _Piece) -> Sequence[torch.Tensor]:
+    run = op.scan_backward_op if piece.is_observed_with(d_out) else op.backward
+    results: Sequence[torch.Tensor] = run(d_out, d_last, *piece)
+    return results
+
+
+def _own_gradient(d_out: torch.Tensor, piece: _Piece) -> torch.Tensor:
+    """Of the entering state, from this piece's outputs alone."""
+    if piece.z is not None:
+        d_out = functional.silu(piece.z).mul_(d_out)
+    piece = piece._replace(D=None, z=None)
+    if is_plain(d_out) or overridden or piece.is_observed_with(d_out):
+        return _gradients(d_out, None, piece)[-1]
+    # On the stock kernels, that takes only the reversed sweep of the backward pass.
+    x, dt, A, B, C = piece[:5]
+    problem = Problem(x, dt, A, B, None, *piece[7:], per_sequence=False)
+    windows, gradient = max(ceil_div(problem.tokens, CHUNK) - 1, 1), problem.empty_states(len(x), torch.float32)
+    dx, inner = problem.empty_like_x(), problem.empty(windows, x.shape[2], padded(x.shape[3]), padded(B.shape[3]))
+    sweep(problem, REVERSED, Operand(d_out), Operand(C), Operand(B), out=dx, final=gradient, checkpoints=inner)
+    return gradient
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        *inputs, return_final, ranks = arguments
+        piece = _Piece(*inputs)
+        ctx.initial_dtype = None if piece.initial_states is None else piece.initial_states.dtype
+        if ranks.rank == 0:  # its entering state is known, so one scan serves both ends
+            out, own = op.scan(*piece, True, None)
+        elif ranks.rank < ranks.size - 1 or return_final:
+            own = op.scan(*piece._replace(D=None, z=None, initial_states=None), True, None)[1]
+        else:
+            own = _zero_states(piece)  # nothing reads it
+        *marks, decays, states = ranks.gather(
+            *([] if piece.seq_idx is None else [_marks(piece.seq_idx)]), _decay(piece), own
+        )
+        chain = _Chain(decays.clone(), *marks)  # a view would keep every rank's state until the backward pass
+        if ranks.rank > 0:
+            piece = piece._replace(initial_states=chain.state_before(ranks.rank, states).clone())
+            (out,) = op.scan(*piece, False, None)
+        ctx.save_for_backward(*piece[:_TENSORS])
+        ctx.options, ctx.ranks, ctx.chain = piece[_TENSORS:], ranks, chain
+        return out, chain.state_before(ranks.size, states).clone() if return_final else None
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: torch.Tensor, d_final: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        piece, ranks = _Piece(*ctx.saved_tensors, *ctx.options), ctx.ranks
+        own = _own_gradient(d_out, piece) if ranks.rank > 0 else _zero_states(piece)
+        gradients, *of_final = ranks.gather(own, *([] if d_final is None else [d_final]))
+        d_last = ctx.chain.gradient_after(ranks.rank, gradients, sum(of_final[0]) if of_final else None)
+        results = iter(_gradients(d_out, d_last, piece))
+        *wanted, d_initial = (None if tensor is None else next(results) for tensor in piece[:_DIFFERENTIABLE])
+        if ranks.rank > 0:  # zeros and not None, so that DDP and FSDP see a gradient on every rank
+            d_initial = None if ctx.initial_dtype is None else torch.zeros_like(own, dtype=ctx.initial_dtype)
+        return *wanted, d_initial, *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE)
