@@ -222,6 +222,16 @@ def test_activation_checkpointing(k, device, reentrant):
         assert_same_bits(leaf.grad, expected)
 
 
+@pytest.mark.gpu
+def test_a_graphed_training_step_follows_new_inputs(k, device):
+    sample, given = (leaves(device, length=300, dtype=torch.bfloat16) for _ in range(2))
+    given["zxbcdt"].detach().neg_()
+    graphed = torch.cuda.make_graphed_callables(
+        lambda *values: mixer(k)(dict(zip(sample, values, strict=True))), tuple(sample.values())
+    )
+    assert_same_step(lambda given: graphed(*given.values()), mixer(k), given)
+
+
 @pytest.mark.on_device
 def test_a_loss_on_the_final_state_alone_has_no_second_derivative(k, device):
     given = leaves(device, batch=1, length=3)

@@ -92,23 +92,19 @@ def test_cached_generation_follows_the_plain_path(k, device, family):
     assert operations(k, launches) == {"conv", "conv_update", "scan", "state_update"}
 
 
-def check_bfloat16(k, device, family):
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_as_accurate_as_the_plain_path(k, device, family):
     """Both paths round, so each is held against float32 on the same weights."""
     rounded, batch = small_model(family, device, groups=2).bfloat16(), batch_for(device)
     models = (copy.deepcopy(rounded).float(), *with_twin(k, rounded))
     for run in (trained, generated):
         wanted, plain, ours = (run(model, *batch) for model in models)
-        # A head's parameters are too few for an error of their own to be steady, so they are judged with the rest.
+        # A head's parameters are too few for an error of their own to be steady, so they get only the loose bound.
         names = [name for name in wanted if wanted[name].numel() > 4]
         for name in names:
             assert error_of(ours[name], wanted[name]) <= 2 * error_of(plain[name], wanted[name]) + 2**-6, name
         assert_agree(ours, wanted, 0.5)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_is_as_accurate_as_the_plain_path(k, device, family):
-    check_bfloat16(k, device, family)
 
 
 @pytest.mark.on_device
@@ -265,6 +261,9 @@ def test_a_model_that_cannot_be_switched_is_refused_and_left_alone(cpu):
     with pytest.raises(ValueError, match=r"layers\.1\.mixer has had its forward replaced"):
         cpu.switch(model)
     assert type(first) is modeling("mamba2").Mamba2Mixer
+    first.__class__ = type("Sharded", (type(cpu.switch(first)),), {})
+    with pytest.raises(ValueError, match="was switched and then made a Sharded"):
+        cpu.switch_back(first)
 
 
 @pytest.mark.on_device

@@ -38,7 +38,7 @@ def switch(model: Model) -> Model:
             "NemotronH, FalconH1 or GraniteMoeHybrid mixer of transformers 5.17 or later, not one from remote code"
         )
     for name, mixer in mixers:
-        _check(f"model.{name}".rstrip("."), mixer)
+        _check(name, mixer)
     for _, mixer in mixers:
         _recast(mixer, _switched(_original(mixer)))
     return model
@@ -55,7 +55,11 @@ def switch_back(model: Model) -> Model:
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    return list(model.named_modules())
+    modules = list(model.named_modules(prefix="model"))
+    for name, module in modules:
+        if hasattr(type(module), _ORIGINAL) and _original(module) is type(module):
+            raise ValueError(f"{name} was switched and then made a {type(module).__name__}, so it has to stay as it is")
+    return modules
 
 
 def _original(module: nn.Module) -> Any:
@@ -79,8 +83,6 @@ def _check(name: str, mixer: nn.Module) -> None:
     forward = vars(mixer).get("_old_forward", vars(mixer).get("forward"))
     if forward is not None and not _is_own_forward(mixer, forward):
         raise ValueError(f"{name} has had its forward replaced by {forward!r}; switch the model before that is done")
-    if hasattr(mixer, _ORIGINAL) and _original(mixer) is type(mixer):
-        raise ValueError(f"{name} was switched and then wrapped in {type(mixer).__name__}; load the model again")
 
 
 def _is_own_forward(module: nn.Module, forward: object) -> bool:

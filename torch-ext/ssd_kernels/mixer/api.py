@@ -71,15 +71,13 @@ def mamba_split_conv1d_scan_combined(
         },
     )
     checked_count("chunk_size", chunk_size)
-    call = Call(
-        *(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight),
-        *checked_projection(zxbcdt, outproj_weight, outproj_bias),
-        *(seq_idx, mask, checked_headdim(headdim, D), checked_count("ngroups", ngroups), is_silu(activation)),
-        *checked_limits(dt_limit),
-        0.0 if rmsnorm_weight is None else checked_eps(rmsnorm_eps),
-        bool(norm_before_gate),
-        bool(return_final_states),
-    )
+    projection = checked_projection(zxbcdt, outproj_weight, outproj_bias)
+    tensors = zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight, *projection
+    sizes = checked_headdim(headdim, D), checked_count("ngroups", ngroups)
+    eps = 0.0 if rmsnorm_weight is None else checked_eps(rmsnorm_eps)
+    options = *sizes, is_silu(activation), *checked_limits(dt_limit), eps, bool(norm_before_gate)
+    fields = *tensors, seq_idx, mask, *options, bool(return_final_states)
+    call = Call(*fields)
     check_shapes(call)
     results = plain.mixer(call) if is_plain(zxbcdt) else op.mixer(call)
     return (results[0], results[1]) if return_final_states else results[0]

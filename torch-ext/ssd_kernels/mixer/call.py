@@ -6,12 +6,13 @@ zxbcdt = [ MLP gate | MLP value | z | x | B | C | dt ]
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import silu
 
 DIFFERENTIABLE, TENSORS = 10, 12  # how many of a Call's fields, from the first
+ScanInputs = tuple[Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, None]
 
 
 class Call(NamedTuple):
@@ -62,7 +63,7 @@ class Call(NamedTuple):
     def by_heads(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unflatten(2, (self.A.shape[0], self.headdim))
 
-    def scan_inputs(self, z: torch.Tensor, mixed: torch.Tensor, dt: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def scan_inputs(self, z: torch.Tensor, mixed: torch.Tensor, dt: torch.Tensor) -> ScanInputs:
         """The scan's x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx and cu_seqlens. A norm takes z from it."""
         keys = (self.groups, self.dstate)
         x, B, C = mixed.split_with_sizes((self.inner, keys[0] * keys[1], keys[0] * keys[1]), 2)

@@ -65,7 +65,7 @@ def _convolved(call: Call, mixed: torch.Tensor) -> torch.Tensor:
     return _masked(call, conv.forward(mixed, call.conv_weight, call.conv_bias, call.seq_idx, None, call.silu)[0])
 
 
-def _norm_arguments(call: Call, z: torch.Tensor) -> tuple[Any, ...]:
+def _norm_arguments(call: Call, z: torch.Tensor) -> tuple[Any, None, torch.Tensor, float, int, bool, bool]:
     return call.norm_weight, None, z, call.eps, call.inner // call.groups, call.norm_before_gate, True
 
 
@@ -129,7 +129,7 @@ def _through_scan(
 def _through_convolution(call: Call, d_mixed: tuple[torch.Tensor, torch.Tensor], found: Gradients) -> None:
     """Channels are independent, so x's go apart from the others, which saves a copy of their gradient."""
     mixed, into = call.split(call.zxbcdt)[2], call.split(found["zxbcdt"])[2]
-    parts = []
+    parts: list[Any] = []
     for channels, d_part in zip((slice(call.inner), slice(call.inner, None)), d_mixed):
         bias = None if call.conv_bias is None else call.conv_bias[channels]
         inputs = mixed[..., channels], call.conv_weight[channels], bias, call.seq_idx, None, call.silu

@@ -17,10 +17,11 @@ def mixer(call: Call) -> list[torch.Tensor]:
     """The output, and the final states if they are asked for."""
     mlp, z, mixed, dt = call.split(call.zxbcdt)
     activation = "silu" if call.silu else None
-    mixed = causal_conv1d_fn(mixed.mT, call.conv_weight, call.conv_bias, call.seq_idx, activation=activation).mT
+    convolved: Any = causal_conv1d_fn(mixed.mT, call.conv_weight, call.conv_bias, call.seq_idx, activation=activation)
+    mixed = convolved.mT
     if call.mask is not None:
         mixed = mixed.masked_fill(call.mask.unsqueeze(2) == 0, 0)
-    inputs: Any = call.scan_inputs(z, mixed, dt)
+    inputs = call.scan_inputs(z, mixed, dt)
     limits = (call.dt_min, call.dt_max)
     out, final = mamba_chunk_scan_combined(*inputs[:5], 64, *inputs[5:], True, limits, return_final_states=True)
     out = out.flatten(2)

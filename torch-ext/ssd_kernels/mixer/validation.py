@@ -88,8 +88,7 @@ def check_shapes(call: Call) -> None:
 
     # What is left has the same names in the steps, or is one of their limits.
     _, z, mixed, dt = call.split(call.zxbcdt.detach())
-    inputs: Any = call.scan_inputs(z, mixed, dt)
-    check_tensors(*inputs)
+    check_tensors(*call.scan_inputs(z, mixed, dt))
     check_conv(mixed.transpose(1, 2), call.conv_weight, None, None, None, None, 1)
     if call.norm_weight is not None:
         norm.checked(z, None, None, None, call.eps, call.inner // call.groups)
