@@ -1,4 +1,4 @@
-"""mamba_ssm's scan, and a way to pay for its autotuning in seconds and not in minutes."""
+"""mamba_ssm's kernels, and a way to pay for its autotuning in seconds and not in minutes."""
 
 from __future__ import annotations
 
@@ -32,19 +32,51 @@ def location() -> list[str]:
 
 
 @functools.cache
-def scan() -> Callable[..., Any]:
-    """The package's `__init__` imports a compiled extension that its scan does not use, so it is skipped."""
+def module(name: str) -> types.ModuleType:
+    """One of mamba_ssm.ops.triton. The package's `__init__`, which needs a compiled part, is skipped."""
     os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
     from triton.testing import do_bench
 
-    package = types.ModuleType("mamba_ssm")
-    package.__path__ = location()
-    sys.modules["mamba_ssm"] = package
-    module = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
+    if "mamba_ssm" not in sys.modules:
+        package = types.ModuleType("mamba_ssm")
+        package.__path__ = location()
+        sys.modules["mamba_ssm"] = package
+    found = importlib.import_module(f"mamba_ssm.ops.triton.{name}")
     for tuner in _autotuners():
         tuner.do_bench = functools.partial(do_bench, warmup=TUNING_MS / 4, rep=TUNING_MS)
-    function: Callable[..., Any] = module.mamba_chunk_scan_combined
+    return found
+
+
+def scan() -> Callable[..., Any]:
+    function: Callable[..., Any] = module("ssd_combined").mamba_chunk_scan_combined
     return function
+
+
+def state_update() -> Callable[..., Any]:
+    function: Callable[..., Any] = module("selective_state_update").selective_state_update
+    return function
+
+
+def has_convolution() -> bool:
+    """Whether the causal_conv1d package, which is CUDA C++, works here."""
+    return module("ssd_combined").causal_conv1d_fn is not None
+
+
+def convolution(k: types.ModuleType) -> types.ModuleType:
+    """The causal_conv1d package. Without it, the bundle, whose kernels mamba_ssm's fused function then gets too."""
+    if has_convolution():
+        return importlib.import_module("causal_conv1d")
+    passes = importlib.import_module(f"{k.__name__}.conv.passes")
+
+    def forward(x: Any, weight: Any, bias: Any, seq_idx: Any, _initial: None, _final: None, silu: bool) -> Any:
+        return passes.forward(x.mT, weight, bias, seq_idx, None, silu)[0].mT
+
+    def backward(x: Any, weight: Any, bias: Any, d_out: Any, seq_idx: Any, *rest: Any) -> Any:
+        _, _, dx, _, silu = rest
+        return dx, *passes.backward(d_out.mT, None, x.mT, weight, bias, seq_idx, None, silu, dx=dx.mT)[1:]
+
+    vars(module("ssd_combined")).update(causal_conv1d_fwd_function=forward, causal_conv1d_bwd_function=backward)
+    return k
 
 
 def skip_tuning() -> None:
@@ -62,9 +94,10 @@ def _autotuners() -> list[Any]:
     return list(found.values())
 
 
-def precompile(calls: Iterable[Callable[[], Any]]) -> None:
+def precompile(calls: Iterable[Callable[[], Any]], of: str = "ssd_combined") -> None:
     """Compile into Triton's disk cache, on every core, the kernels that these calls would compile one by one."""
     start = time.monotonic()
+    module(of)  # its autotuners must exist before they can be turned off
     _pending[:] = _record(calls)
     if not _pending:
         return
@@ -96,7 +129,6 @@ def _record(calls: Iterable[Callable[[], Any]]) -> list[dict[str, Any]]:
         launch()
         return [1.0, 1.0, 1.0]
 
-    scan()
     saved = [(tuner, dict(tuner.cache), tuner.cache_results, tuner.do_bench) for tuner in _autotuners()]
     knobs.runtime.jit_cache_hook = instead_of_compiling
     try:

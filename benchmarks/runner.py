@@ -74,15 +74,18 @@ class Worker:
         self._timeout = timeout
         self._running: tuple[Any, Connection] | None = None
 
+    def start(self, method: str) -> tuple[Any, Connection]:
+        """The method "fork" saves importing torch again, but works only until this process has touched the GPU."""
+        context: Any = multiprocessing.get_context(method)
+        ours, theirs = context.Pipe()
+        self._running = context.Process(target=_serve, args=(theirs,)), ours
+        self._running[0].start()
+        theirs.close()
+        return self._running
+
     def run(self, function: Callable[..., Json], *arguments: Any) -> Json:
         """The function's result, or {"error": why}."""
-        if self._running is None:
-            context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            self._running = context.Process(target=_serve, args=(theirs,)), ours
-            self._running[0].start()
-            theirs.close()
-        _, pipe = self._running
+        _, pipe = self._running or self.start("spawn")
         try:
             pipe.send((function, arguments))
             result: Json = pipe.recv() if pipe.poll(self._timeout) else {"error": f"no end in {self._timeout:g} s"}

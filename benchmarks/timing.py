@@ -33,10 +33,17 @@ class Replay:
 
 
 def gpu_ms(replays: Mapping[str, Replay]) -> dict[str, float]:
-    """Median times with L2 flushed. Rounds go A B B A, since a GPU slows as it warms."""
-    flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=DEVICE)
+    return {name: statistics.median(times) for name, times in every_gpu_ms(replays).items()}
+
+
+def every_gpu_ms(replays: Mapping[str, Replay], rounds: int = ROUNDS, flushes: int = 1) -> dict[str, list[float]]:
+    """The time of each replay, in order, with L2 flushed. Rounds go A B B A, since a GPU slows as it warms.
+
+    More `flushes` keep the host ahead of very short replays, whose times would otherwise include a wait for it.
+    """
+    flush = torch.empty(FLUSH_BYTES * flushes, dtype=torch.uint8, device=DEVICE)
     events: dict[str, list[Any]] = {name: [] for name in replays}
-    for name in [*replays, *reversed(list(replays))] * ROUNDS:
+    for name in [*replays, *reversed(list(replays))] * rounds:
         for _ in range(REPLAYS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             flush.zero_()
@@ -45,7 +52,7 @@ def gpu_ms(replays: Mapping[str, Replay]) -> dict[str, float]:
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()
-    return {name: statistics.median(start.elapsed_time(end) for start, end in pairs) for name, pairs in events.items()}
+    return {name: [start.elapsed_time(end) for start, end in pairs] for name, pairs in events.items()}
 
 
 def host_us(call: Callable[[], Any], rounds: int = 3) -> float:

@@ -127,6 +127,67 @@ ACCURACY = tuple(
 
 
 @dataclass(frozen=True)
+class Decode:
+    """One token for each of `batch` sequences, in bf16. `windows` are those of the exact caches that run beside it."""
+
+    name: str
+    batch: int
+    heads: int = 80
+    groups: int = 1
+    headdim: int = 64
+    dstate: int = 128
+    state_dtype: str = "fp32"
+    windows: tuple[int, ...] = (0,)
+
+    def scan(self, length: int) -> Scan:
+        return Scan(self.name, self.batch, length, self.heads, self.groups, self.headdim, self.dstate, strided=True)
+
+    @property
+    def least_bytes(self) -> int:
+        """The state is read and written."""
+        state = self.batch * self.heads * self.headdim * self.dstate * DTYPES[self.state_dtype].itemsize
+        return 2 * state + self.scan(1).least_bytes(backward=False)
+
+
+BATCHES = (1, 16, 64, 256)
+DECODES = (
+    *(Decode(f"2.7b-b{batch}", batch, windows=(0, 8)) for batch in BATCHES),
+    Decode("grouped-b64", 64, heads=128, groups=8),
+    Decode("p64-n64-b64", 64, dstate=64),
+    Decode("p128-n256-b64", 64, heads=32, headdim=128, dstate=256),
+    Decode("bf16-state-b64", 64, state_dtype="bf16", windows=()),
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A Mamba-2 layer, by default a 2.7B model's. `phase` is "prefill", "decode" or "train"."""
+
+    phase: str
+    batch: int
+    length: int
+    width: int = 2560
+    heads: int = 80
+    headdim: int = 64
+    dstate: int = 128
+    dtype: str = "bf16"
+
+    @property
+    def name(self) -> str:
+        return f"{self.phase}-{self.batch}x{self.length}"
+
+
+# Sizes that MODELS has too, so that mamba_ssm finds what it compiled and tuned for them.
+LAYERS = (
+    Layer("prefill", 1, 2048),
+    Layer("prefill", 4, 4096),
+    *(Layer("decode", batch, 1) for batch in BATCHES),
+    Layer("train", 1, 2048),
+    Layer("train", 4, 4096),
+)
+
+
+@dataclass(frozen=True)
 class Gemm:
     """`dtype` may also be "tf32": float32 operands on matrix units. `layer` is empty for the main workloads."""
 

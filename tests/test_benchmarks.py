@@ -2,16 +2,18 @@
 
 import os
 import runpy
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import gemm
+from benchmarks import decode, gemm, layer, layer_steps, timing
 from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
 from benchmarks.runner import Worker, choose
-from benchmarks.workloads import GEMMS, MODELS, OTHER_GEMMS, SHAPES, Scan
+from benchmarks.workloads import GEMMS, MODELS, OTHER_GEMMS, SHAPES, Decode, Layer, Scan
 from ssd_qualify.errors import Refusal
 
 CPU = torch.device("cpu")
@@ -87,3 +89,42 @@ def test_a_gemm_summary_keeps_other_layers_apart_and_hides_no_failure():
     assert (main["geomean"], main["minimum"], other["set"], other["shapes"]) == (pytest.approx(1), 0.5, "other", 1)
     assert broken == {"set": "main", "dtype": "fp32", "shapes": 2, "failed": 1}
     assert len({workload.name for workload in GEMMS + OTHER_GEMMS}) == len(GEMMS + OTHER_GEMMS)
+
+
+@pytest.mark.parametrize(("phase", "length"), [("prefill", 70), ("decode", 1), ("train", 70)])
+def test_a_layer_is_held_to_float64(cpu, monkeypatch, phase, length):
+    monkeypatch.setattr(timing, "DEVICE", CPU)
+    monkeypatch.setattr(layer, "SAMPLE", 66)
+    workload = Layer(phase, 2, length, width=8, heads=2, headdim=8, dstate=8, dtype="fp32")
+    given, upstream = layer.inputs_of(workload)
+    steps = [layer.step_on(cpu, workload, given, upstream, 64)]
+    if phase != "train":
+        steps.append(layer_steps.streamed(cpu, workload, given)[0])
+    for call in steps:
+        call()
+        assert max(layer.check(workload, call, given, upstream).values()) < 1e-4
+    with pytest.raises(AssertionError, match="errors against float64"):
+        layer.check(workload, steps[0], {**given, "taps": -given["taps"]}, upstream)
+
+
+def test_a_state_update_is_held_to_float64(cpu):
+    given = decode.update_arguments(Decode("small", 2, heads=4, groups=2, headdim=8, dstate=8).scan(1).inputs(CPU))
+    state = torch.ones(2, 4, 8, 8)
+    assert decode.check_update(lambda: cpu.selective_state_update(state, **given), state, given) < 1e-2
+    with pytest.raises(AssertionError, match="errors against float64"):
+        decode.check_update(lambda: cpu.selective_state_update(state.clone(), **given), state, given)
+
+
+def test_exact_steps_are_timed_by_their_position(cpu, monkeypatch):
+    inputs = SMALL.inputs(CPU)
+    cache = cpu.StreamCache(2, 4, 8, 2, 8, dtype=torch.bfloat16, device=CPU)
+    cache.scan(**inputs, slots=[0, 1])
+    monkeypatch.setattr(timing, "every_gpu_ms", lambda *_, **__: {"exact": [(70 + n) % 64 / 1e3 for n in range(192)]})
+    times = decode.step_times({}, {"exact": cache})["exact"]
+    assert times["by_position"] == pytest.approx(range(64)) and times["us"] == pytest.approx(31.5)
+
+
+def test_the_serving_example_gives_the_bits_of_the_training_pass(bundle_path):
+    example = Path(__file__).parent.parent / "examples/serve_with_stream_cache.py"
+    done = subprocess.run([sys.executable, example, bundle_path], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout.count("the bits of the training pass")) == (0, 3), done.stdout + done.stderr

@@ -1,0 +1,130 @@
+"""Times prefill, decode and a training step of a 2.7B model's layer, beside that layer on mamba_ssm and cuBLAS."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import layer_steps, peer, runner, timing
+from .correctness import TOLERANCE, Results, relative_error, upstream_for
+from .decode import BLOCK, step_times
+from .layer_steps import Step
+from .peer_runner import beside_peer
+from .runner import Json
+from .workloads import LAYERS, Layer
+
+MIB = 1 << 20
+SAMPLE = 300  # the tokens, at the start of the last row, that are held to float64
+# Sums that can cancel have no relative error to hold.
+HELD = ("y", "u", "in", "taps", "norm", "out")
+COLUMNS = ("ms", "tokens/s", "host µs", "peak MiB", "speed-up")
+
+
+def step_on(kernels: Any, layer: Layer, given: Results, upstream: torch.Tensor, chunk_size: int) -> Step:
+    if layer.phase == "train":
+        return partial(layer_steps.train, kernels, layer, given, upstream, chunk_size)
+    if layer.phase == "prefill":
+        return layer_steps.prefill(kernels, layer, given, chunk_size)
+    return layer_steps.decode(kernels, layer, given)
+
+
+def peer_steps(k: Any, layer: Layer, given: Results, upstream: torch.Tensor) -> dict[str, Step]:
+    sizes = peer.CHUNK_SIZES[:1] if layer.phase == "decode" else peer.CHUNK_SIZES
+    return {str(size): step_on(layer_steps.peer_kernels(k), layer, given, upstream, size) for size in sizes}
+
+
+def inputs_of(layer: Layer) -> tuple[Results, torch.Tensor]:
+    given = layer_steps.tensors_of(layer, timing.DEVICE)
+    return given, upstream_for({"x": given["u"]})
+
+
+def warm_up(bundle: Path, layers: Sequence[Layer]) -> Json:
+    k = runner.load(bundle)
+    peer.precompile(step for layer in layers for step in peer_steps(k, layer, *inputs_of(layer)).values())
+    if peer.has_convolution():
+        return {"convolution": "causal_conv1d"}
+    print("  causal_conv1d does not import, so the peer's layer uses this bundle's convolution")
+    return {"convolution": "this bundle's"}
+
+
+def check(layer: Layer, replay: Step, given: Results, upstream: torch.Tensor) -> dict[str, float]:
+    """Raises unless all is finite and a sample matches float64. A decode step must have run exactly once."""
+    if layer.phase == "decode":
+        for _ in range(BLOCK):
+            replay()
+        wanted = layer_steps.exact(layer, {**given, "u": given["u"][-1:].expand(-1, BLOCK + 2, -1)})
+        wanted["y"] = wanted["y"][:, -1:]
+    else:
+        sample = {**given, "u": given["u"][-1:, :SAMPLE]}
+        wanted = layer_steps.exact(layer, sample, upstream[-1:, :SAMPLE] if layer.phase == "train" else None)
+    found = replay()
+    if spoiled := [name for name, result in found.items() if not result.isfinite().all()]:
+        raise AssertionError(f"{', '.join(spoiled)} not finite")
+    if layer.phase == "train":  # a parameter's gradient adds up all tokens, so the others get none for one replay
+        whole = upstream.clone()
+        upstream.zero_()[-1, :SAMPLE] = whole[-1, :SAMPLE]
+        found = replay()
+        upstream.copy_(whole)
+    errors = {
+        name: relative_error(found[name][-1:, :SAMPLE] if name in ("y", "u") else found[name], wanted[name])
+        for name in HELD
+        if name in wanted
+    }
+    if not all(error < TOLERANCE for error in errors.values()):
+        raise AssertionError(f"errors against float64 are {errors}")
+    return errors
+
+
+def measure(bundle: Path, layer: Layer, with_peer: bool) -> Json:
+    torch.cuda.empty_cache()
+    k, (given, upstream) = runner.load(bundle), inputs_of(layer)
+    steps, caches = {"ours": step_on(k, layer, given, upstream, 256)}, {}
+    if layer.phase != "train":
+        steps["exact"], caches["exact"] = layer_steps.streamed(k, layer, given)
+    theirs = peer_steps(k, layer, given, upstream) if with_peer else {}
+    steps.update(theirs)
+    replays = {name: timing.Replay(step) for name, step in steps.items()}
+    errors = {name: check(layer, replay, given, upstream) for name, replay in replays.items()}
+    if layer.phase == "decode":
+        times = {name: side["us"] / 1e3 for name, side in step_times(replays, caches).items()}
+    else:
+        times = timing.gpu_ms(replays)
+
+    def side(name: str) -> Json:
+        measured = {"host_us": timing.host_us(steps[name], rounds=1), "peak_bytes": timing.peak_bytes(steps[name])}
+        speed = layer.batch * layer.length / times[name] * 1e3
+        return {"ms": times[name], "tokens_per_second": speed, **measured, "off_by": errors[name]}
+
+    row = {name: side(name) for name in steps if name not in theirs}
+    if theirs:
+        best = min(theirs, key=times.__getitem__)
+        for ours in row.values():
+            ours["speedup"] = times[best] / ours["ms"]
+        row["peer"] = side(best)
+        if layer.phase != "decode":
+            row["peer"].update(chunk_size=int(best), ms_by_chunk_size={name: times[name] for name in theirs})
+    return row
+
+
+def describe(row: Json) -> str:
+    lines = []
+    for name in filter(row.__contains__, ("ours", "exact", "peer")):
+        side = row[name]
+        text = f"{name:<6}{side['ms']:10.3f}{side['tokens_per_second']:10.0f}{side['host_us']:10.0f}"
+        lines.append(
+            f"{text}{side['peak_bytes'] / MIB:10.0f}" + (f"{side['speedup']:10.2f}" if "speedup" in side else "")
+        )
+    return f"\n{'':<26}".join(lines)
+
+
+def main() -> int:
+    heading = f"\n{'':<32}" + "".join(f"{column:>10}" for column in COLUMNS)
+    return beside_peer("layer", __doc__, LAYERS, heading, warm_up, measure, describe)
+
+
+if __name__ == "__main__":
+    runner.exit_with(main)

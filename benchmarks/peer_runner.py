@@ -1,0 +1,40 @@
+"""The main function of a benchmark that is one table of workloads, each beside mamba_ssm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import peer, runner
+from .runner import Json
+
+
+def beside_peer(
+    name: str,
+    description: str | None,
+    known: Sequence[Any],
+    heading: str,
+    warm_up: Callable[[Path, Sequence[Any]], Json],
+    measure: Callable[[Path, Any, bool], Json],
+    describe: Callable[[Json], str],
+) -> int:
+    """`warm_up` compiles the peer's kernels, and returns what the report should say of it."""
+    options = runner.parser(description, name)
+    options.add_argument("--no-peer", action="store_true", help="leave mamba_ssm out")
+    given = options.parse_args()
+    workloads = runner.choose(known, known, given.only)
+    if not given.no_peer:
+        peer.location()
+    worker = runner.Worker(given.timeout)
+    try:
+        worker.start("fork")
+        report = runner.Report(given)
+        if not given.no_peer:
+            report.data["peer"] = worker.run(warm_up, given.bundle, workloads)
+        print(heading, flush=True)
+        for workload in workloads:
+            report.add(workload, worker.run(measure, given.bundle, workload, not given.no_peer), describe)
+    finally:
+        worker.close()
+    return int(report.failures > 0)
