@@ -25,6 +25,7 @@ def route(name, slots, tile=None, targets=("sm_90a",), **admits):
         "admits": admits,
         "tile": tile or {},
         "targets": targets,
+        "twin_on": () if "sm_90a" in targets else ("sm_90a",),
         "language": "triton",
     }
 
@@ -39,9 +40,13 @@ TABLE = [
     route("transpose", ["gemm.transpose"], {"side": 64}, dtype="fp32"),
     route("copy", ["gemm.copy"], {"rows": 16, "columns": 128}),
     route("ends", ["gemm.ends"], {"groups": 256}),
+    route("other_sweep", ["scan.forward"], {"tokens": 64}, ["gfx942"], dtype="bf16", max_dstate=64),
     route("sweep", ["scan.forward", "scan_backward.states"], {"tokens": 64}, dtype="fp16", max_dstate=64),
     route("conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], dtype="bf16", max_width=4),
     route("wide_conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], max_width=8),
+    route("update", ["state_update.token"], {"elements": 2048}, dtype="fp32", quads=True, max_dstate=256),
+    route("step", ["stream.step"], dtype="bf16", max_dstate=128),
+    route("pieces", ["stream.plan"]),
     route("offsets", ["scan.spans_from_offsets"]),
     route("labels", ["scan.spans_from_labels"]),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
@@ -65,7 +70,7 @@ def test_every_suite_reaches_every_route_with_cases_that_can_travel(suite):
 
 def test_the_full_suite_uses_every_check_and_the_manual_names_each():
     assert {case.check for case in cases_of()} == {name for name in CHECKS if not name.endswith(".races")}
-    manual = (Path(__file__).parent.parent / "docs" / "checks.md").read_text()
+    manual = "".join(page.read_text() for page in (Path(__file__).parent.parent / "docs").glob("*.md"))
     assert [name for name in CHECKS if f"`{name.partition('.')[2]}`" not in manual] == []
 
 

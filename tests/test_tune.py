@@ -129,7 +129,7 @@ def test_a_race_alternates_routes_and_forces_each(k, device):
         pytest.skip("only Hopper and the interpreter run both routes")
     cuda = {"Event": lambda **_: mock.Mock(elapsed_time=lambda end: 0.5), "synchronize": mock.Mock()}
     with mock.patch.object(tasks, "module", lambda path: k), mock.patch.multiple(torch.cuda, **cuda):  # noqa: SIM117
-        with mock.patch.multiple(replay, _capture=capture, _FLUSH_BYTES=8):
+        with mock.patch.multiple(replay, capture=capture, _FLUSH_BYTES=8):
             times = measure.race(setup, "any", Layer("bf16", "nt", 8, 8), 1, routes, 2)
     assert times == dict.fromkeys(routes, [500.0] * 4)
     assert replayed[2:] == [*routes, *routes[::-1]] * 2

@@ -8,7 +8,9 @@ from .norm.routes import ROUTES as NORM_ROUTES
 from .runtime.route import Route
 from .scan.routes import ROUTES as SCAN_ROUTES
 from .state_update.routes import ROUTES as STATE_UPDATE_ROUTES
+from .stream.routes import ROUTES as STREAM_ROUTES
 
 ROUTES: dict[str, Route] = {
-    route.name: route for route in (*SCAN_ROUTES, *GEMM_ROUTES, *CONV_ROUTES, *NORM_ROUTES, *STATE_UPDATE_ROUTES)
+    route.name: route
+    for route in (*SCAN_ROUTES, *GEMM_ROUTES, *CONV_ROUTES, *NORM_ROUTES, *STATE_UPDATE_ROUTES, *STREAM_ROUTES)
 }

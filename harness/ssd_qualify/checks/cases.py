@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-OPS = ("scan", "scan_backward", "gemm", "conv", "conv_backward", "conv_update", "norm", "norm_backward", "state_update")
+OPS = (
+    "scan",
+    "scan_backward",
+    "gemm",
+    "conv",
+    "conv_backward",
+    "conv_update",
+    "norm",
+    "norm_backward",
+    "state_update",
+    "stream",
+)
 PRECISIONS = ("bf16", "fp16", "fp32", "tf32")
 SUITES = ("quick", "full", "sanitizer", "interpreter")
 K_CASES = (0, 1, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 97, 129, 257)

@@ -32,7 +32,7 @@ def expect_graph_replay(trial: Trial, call: Call) -> None:
     with trial.bundle.record_launches() as eager_launches:
         eager = call()
     with trial.bundle.record_launches() as captured_launches:
-        graph, outputs = _capture(call, trial.device)
+        graph, outputs = capture(call, trial.device)
     if captured_launches != eager_launches:
         raise Failure(f"{trial.subject}: the graph holds {captured_launches}, but eager launched {eager_launches}")
     trial.record(eager)
@@ -47,7 +47,7 @@ def expect_graph_replay(trial: Trial, call: Call) -> None:
 def measure(trial: Trial, call: Call) -> None:
     """The median of three graph replays after a first, with a warm cache."""
     trial.settle()
-    graph, _outputs = _capture(call, trial.device)
+    graph, _outputs = capture(call, trial.device)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
     for mark in marks:
         graph.replay()
@@ -58,7 +58,7 @@ def measure(trial: Trial, call: Call) -> None:
 
 def race(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, list[float]]:
     """Microseconds of graph replays with L2 flushed. Rounds go A B B A, since a GPU slows as it warms."""
-    graphs = {name: _capture(call, device) for name, call in calls.items()}
+    graphs = {name: capture(call, device) for name, call in calls.items()}
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
     marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     for graph, _outputs in graphs.values():
@@ -79,7 +79,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(call: Call, device: torch.device) -> tuple[torch.cuda.CUDAGraph, Tensors]:
+def capture(call: Call, device: torch.device) -> tuple[torch.cuda.CUDAGraph, Tensors]:
     """`torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer than a case."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import conv_plan, gemm_plan, norm_plan, scan_plan, state_update_plan
+from . import conv_plan, gemm_plan, norm_plan, scan_plan, state_update_plan, stream_plan
 from .cases import OPS, PRECISIONS, SUITES, Case, Check, Options, Outcome, Route, Scope
 from .trial import Failure, Trial
 
@@ -21,6 +21,7 @@ _BY_OPERATION = {
     "norm": norm_plan.FORWARD,
     "norm_backward": norm_plan.BACKWARD,
     "state_update": state_update_plan.CHECKS,
+    "stream": stream_plan.CHECKS,
 }
 _BY_NAME: dict[str, Check] = {f"{op}.{check.name}": check for op in OPS for check in _BY_OPERATION[op]}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from .._ops import is_observed, needs_gradient
@@ -51,16 +53,17 @@ def selective_state_update(
         return out
 
     tensors = checked(*given)
+    inputs: tuple[Any, ...] = (*tensors, softplus)
     if is_plain(state):
-        return plain.update(*tensors, softplus)
+        return plain.update(*inputs)
     recorded = needs_gradient(tensors)
     if is_observed(tensors):
         with torch.no_grad():
-            return state_update_op(*tensors, softplus)
+            return state_update_op(*inputs)
     if recorded:
-        out = WithoutGradient.apply(*tensors, softplus)
+        out = WithoutGradient.apply(*inputs)
     else:
-        out, plan = update(*tensors, softplus)
+        out, plan = update(*inputs)
         if plan is not None:
             repeats.remember(given, softplus, plan, out)
     torch.autograd.graph.increment_version(state)

@@ -1,0 +1,198 @@
+"""The checks of a streaming cache's route. Each is a story that a Session then compares with a prefill."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import replay, scan_bounds, scan_problem
+from .memory import Guard
+from .scan_checks import BLOCK
+from .stream_session import Marks, Session, Spec, Step
+from .trial import Tensors, Trial
+
+Described = dict[str, Any]  # a Spec's fields, as a case holds them
+
+_SHORT = (0, 1, 1, 1, 2, 5, 15, 16)
+_LONG = (17, 63, 64, 65, 130, 200, 333)
+_INDICES = (torch.int32, torch.int64, None)
+
+
+@contextlib.contextmanager
+def _session(trial: Trial, described: Described) -> Iterator[Session]:
+    """The cache's own memory starts as NaN, between red zones."""
+    guard = Guard(trial)
+    with guard.watching():
+        session = Session(trial, Spec(**described), guard)
+        yield session
+    session.verify()
+
+
+def splits(trial: Trial, base: Described, seed: str, turns: int) -> None:
+    draw = random.Random(seed)
+    with _session(trial, base) as session:
+        slots = range(session.spec.slots)
+        session.feed([0], 1)
+        for _ in range(turns):
+            turn, chosen = draw.random(), draw.sample(slots, 2)
+            if turn < 0.7:
+                _random_call(session, draw)
+            elif turn < 0.85:
+                rooms = [session.room(slot) for slot in chosen]
+                session.rewind(chosen, [rooms[0], draw.randint(0, rooms[1])])
+            elif turn < 0.92:
+                sources = draw.choices([slot for slot in slots if session.is_clean(slot)], k=2)
+                session.copy(sources, chosen)
+            elif turn < 0.97:
+                session.reset(chosen[:1])
+            else:
+                session.note(chosen[:1], states=True)
+
+
+def _random_call(session: Session, draw: random.Random) -> None:
+    """Only the last slot is given NaN, and a copy or a reset may make it clean again."""
+    count = session.spec.slots
+    slots = draw.sample([*range(count), -1, -1], draw.randint(1, count + 2))
+    options: dict[str, Any] = {"index": draw.choice(_INDICES), "spoiled": [count - 1] * (draw.random() < 0.4)}
+    sizes = _SHORT if draw.random() < 0.5 else _SHORT + _LONG
+    if draw.random() < 0.4:
+        session.feed(slots, draw.choice(sizes), **options)
+        return
+
+    def size(slot: int) -> int:
+        """Often one that ends within a token of a block's end, or of the point at which the cache lets one go."""
+        near = (draw.choice((0, session.spec.window)) + draw.randint(-1, 1) - session.size(slot)) % BLOCK
+        return near if near <= max(sizes) and draw.random() < 0.5 else draw.choice(sizes)
+
+    session.pack([(slot, size(slot)) for slot in slots], draw.choices((0, 0, 3, max(sizes)), k=2), **options)
+
+
+def boundaries(trial: Trial, base: Described, calls: list[list[int]]) -> None:
+    """Each of `calls` has a count for each slot. NaN lies between the pieces."""
+    with _session(trial, base) as session:
+        for counts in calls:
+            session.pack([piece for pair in enumerate(counts) for piece in (pair, (-1, 1))][:-1])
+
+
+def token_by_token(trial: Trial, base: Described, count: int) -> None:
+    with _session(trial, base) as session:
+        session.pack([(1, 17), (2, 63)])
+        for token in range(count):
+            slots = [0, 1, 2, 3, -1]
+            session.feed(slots[token % 5 :] + slots[: token % 5], 1, spoiled=[3])
+
+
+def rewinds(trial: Trial, base: Described, rounds: int) -> None:
+    """Drafts end just past a block's end. Slot 0 and its copy drop all they may, and slot 1 drops a draft of NaN."""
+    with _session(trial, base) as session:
+        window = session.spec.window
+        for turn in range(rounds):
+            past = (1, window // 2, window - 1, window, window + 1)[turn % 5]
+            lead = (past - window - session.size(0)) % BLOCK
+            session.pack([(0, lead), (1, lead)])
+            for start in range(0, window, 16):
+                session.feed([0, 1], min(16, window - start), spoiled=[1])
+            session.copy([0], [2])
+            session.rewind([2, 0, 1], [window // 2, window, window])
+            session.overdraw(0, 2)
+            session.feed([1, 2, 0], (1, 3, 17)[turn % 3])
+            session.note([0], states=True)
+
+
+def reuse(trial: Trial, base: Described, length: int) -> None:
+    """A slot that was full of NaN is reset, another is overwritten by a copy, and two change places."""
+    with _session(trial, base) as session:
+        session.feed([0, 1, 2], length, spoiled=[0, 1])
+        session.reset([0])
+        session.copy([2], [1])
+        session.feed([0, 1], 2)
+        session.copy([0, 2], [2, 0])
+        session.feed([2, 1, 0], 3)
+
+
+def bad_indices(trial: Trial, base: Described, calls: list[Described]) -> None:
+    with _session(trial, base) as session:
+        everyone = range(session.spec.slots)
+        session.feed(everyone, 3)
+        for call in calls:
+            wide = max(abs(value) for value in call["slots"] + call.get("offsets", [])) >= 2**31
+            session.feed(**call, index=torch.int64 if wide else torch.int32)
+        session.feed(everyone, 2)
+
+
+def graph(trial: Trial, base: Described, replays: int, packed: bool) -> None:
+    """One graph serves every replay. A packed one also gets other offsets each time, and pieces of both kinds."""
+    session, draw = Session(trial, Spec(**base)), random.Random(replays)
+    shape, step = (1, 40) if packed else (4, 1), _Captured(session)
+    session.pack([(0, 50), (1, 100), (2, 1)])
+    for turn in range(replays):
+        slots = draw.sample([*range(session.spec.slots), -1], 4)
+        offsets = sorted(draw.choices(range(shape[1] + 1), k=5)) if packed else None
+        session.feed(slots, shape[1], offsets, step=step)
+        if turn % 40 == 39:
+            session.rewind([0], [session.room(0)])
+            session.copy([0], [3])
+    session.verify()
+
+
+class _Captured:
+    """A Step that captures itself on first use. Its warm-up skips every row, so only replays change the cache."""
+
+    def __init__(self, session: Session) -> None:
+        self._step: Step = session.step
+        self._device = session.trial.device
+        self._inputs: list[Any] = []
+
+    def __call__(self, projection: torch.Tensor, slots: Marks, offsets: Marks | None) -> Tensors:
+        given: list[Any] = [projection, slots, offsets]
+        if not self._inputs:
+            self._inputs = [None if tensor is None else tensor.clone() for tensor in given]
+            self._inputs[1].fill_(-1)
+            self._step(*self._inputs)
+            self._graph, self._outputs = replay.capture(lambda: self._step(*self._inputs), self._device)
+        for static, tensor in zip(self._inputs, given, strict=True):
+            if static is not None:
+                static.copy_(tensor)
+        self._graph.replay()
+        return {name: tensor.clone() for name, tensor in self._outputs.items()}
+
+
+def other_sweeps(trial: Trial, base: Described, sweep: str, seed: str, turns: int) -> None:
+    """A twin has bits of its own, so it is forced for the prefill too."""
+    with trial.bundle.force_route(sweep):
+        splits(trial, base, seed, turns)
+
+
+def far_slots(trial: Trial, base: Described) -> None:
+    """The pool is too large to poison."""
+    session = Session(trial, Spec(**base))
+    last = session.spec.slots - 1
+    session.pack([(last, 120), (0, 70), (last // 2, 60)])
+    session.copy([last], [last - 1])
+    for length in (1, 16, 17, 1):
+        session.feed([last - 1, 0, last, last // 2], length)
+    session.note([last], states=True)
+    session.verify()
+    trial.settle()
+
+
+def against_float64(trial: Trial, base: Described, pieces: list[int]) -> None:
+    """Anchors the other checks, which compare the bundle with itself. `base` describes a call of the scan."""
+    problem = scan_problem.draw(scan_problem.Spec(**base, length=sum(pieces), initial=None), trial.device, False)
+    spec, tensors = problem.spec, problem.tensors
+    trial.subject, slots = str(spec), list(range(spec.batch))
+    sizes = spec.batch, spec.heads, spec.headdim, spec.groups, spec.dstate
+    cache = trial.bundle.StreamCache(*sizes, dtype=tensors["x"].dtype, device=trial.device)
+    outputs = []
+    for start, end in itertools.pairwise(itertools.accumulate(pieces, initial=0)):
+        piece = {name: t[:, start:end] if name in scan_problem.PER_TOKEN else t for name, t in tensors.items()}
+        with trial.forced():
+            outputs.append(cache.scan(**piece, slots=slots, dt_softplus=True))
+    results = {"out": torch.cat(outputs, 1), "final_states": cache.state(slots, tensors["A"], tensors["dt_bias"], True)}
+    trial.record(results)
+    scan_bounds.judge(trial, problem, results)

@@ -1,0 +1,138 @@
+"""Which streaming cases each suite runs, from a route's `slots` and `admits` alone.
+
+The portable routes always run together, so each takes other dtypes and seeds.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import stream_checks as run
+from .cases import Cases, Params, Scope, check
+
+_PORTABLE = ("stream.plan", "stream.gather", "stream.scatter")
+
+
+def _turn(scope: Scope) -> int | None:
+    """Which of the portable routes this is, or None for a step."""
+    return next((at for at, slot in enumerate(_PORTABLE) if slot in scope.slots), None)
+
+
+def _widest(scope: Scope) -> int:
+    return int(scope.route["admits"].get("max_dstate", (64, 128, 256)[_turn(scope) or 0]))
+
+
+def _base(scope: Scope, **changes: Any) -> Params:
+    """Ragged, but in whole vectors. Every dstate is above half of the route's limit, where it is selected."""
+    turn = _turn(scope)
+    dtype = scope.precision if turn is None or scope.options.precisions else ("fp32", "bf16", "fp16")[turn]
+    base = {"dtype": dtype, "headdim": 72, "dstate": _widest(scope) - 8}
+    if scope.suite == "sanitizer":
+        base.update(heads=2, groups=1, slots=3)
+    elif not scope.roomy:
+        base.update(heads=1, groups=1, slots=3, headdim=8, dstate=8, window=2, width=2)
+    return {**base, **changes}
+
+
+def _once(scope: Scope, base: Params | None = None, **params: Any) -> Cases:
+    yield "", {"base": _base(scope, **(base or {})), **params}
+
+
+def _splits(scope: Scope) -> Cases:
+    widest, full = _widest(scope), scope.suite == "full"
+    variants: dict[str, Params] = {
+        "ragged": {"D": "channel"},
+        "odd": {"headdim": 13, "dstate": widest // 2 + 1, "heads": 3, "groups": 3, "window": 64, "width": 3},
+        "bare": {"headdim": 64, "dstate": widest, "groups": 1, "window": 0, "D": None, "bare": True},
+        "wide": {"headdim": 131, "dstate": widest - 3, "heads": 2, "window": 17, "width": 2, "D": "channel"},
+    }
+    for label, variant in list(variants.items())[: None if full else 2]:
+        yield label, {"base": _base(scope, **variant), "seed": scope.route["name"] + label, "turns": 45 if full else 25}
+
+
+def _boundaries(scope: Scope) -> Cases:
+    if scope.suite == "interpreter":
+        yield from _once(scope, calls=[[60, 1], [7]])
+        return
+    calls = [[63, 64, 1], [1, 0, 200], [16, 17, 15], [1, 65, 16]]
+    yield from _once(scope, calls=calls)
+    if scope.suite == "sanitizer":
+        yield "odd", {"base": _base(scope, headdim=13, dstate=_widest(scope) - 3, window=0), "calls": calls[:3:2]}
+    if scope.suite == "full":  # more pieces than the plan takes at once, and more programs than the GPU does
+        many = [[(slot * factor) % 41 for slot in range(150)] for factor in (7, 11, 13)]
+        yield "many", {"base": _base(scope, slots=150, headdim=8), "calls": many}
+
+
+def _races(scope: Scope) -> Cases:
+    """The second piece closes a block and goes on into the next."""
+    yield from _once(scope, {"heads": 1, "headdim": 8, "window": 0}, calls=[[60], [9], [1]])
+
+
+def _token_by_token(scope: Scope) -> Cases:
+    yield from _once(scope, count=140)
+
+
+def _rewinds(scope: Scope) -> Cases:
+    for window in (5, 64)[: 2 if scope.suite == "full" else 1] if scope.roomy else (2,):
+        yield f"window-{window}", {"base": _base(scope, window=window), "rounds": 5 if scope.suite == "full" else 1}
+
+
+def _reuse(scope: Scope) -> Cases:
+    yield from _once(scope, length=150)
+
+
+def _bad_indices(scope: Scope) -> Cases:
+    calls: list[Params] = [
+        {"slots": [1, 3, 2, -7], "length": 30, "offsets": [-5, 4, 8, 2, 2**31 - 1]},
+        {"slots": [2**32, 0, -(2**32), 2**63 - 1], "length": 1},
+        {"slots": [3, 1, -(2**31) + 1], "length": 20},
+        {"slots": [2, 0, 1], "length": 90, "offsets": [-(2**40), 9, 2**32 + 7, 12]},
+        {"slots": [0, 1], "length": 16, "offsets": [200, 100, 0]},
+        {"slots": [3, 2**31 - 1, 0], "length": 70, "offsets": [20, 23, 45, 50]},
+    ]
+    yield from _once(
+        scope, {"slots": 3}, calls=calls[: 1 if scope.suite == "interpreter" else None if scope.roomy else 4]
+    )
+
+
+def _graph(scope: Scope) -> Cases:
+    yield "decode", {"base": _base(scope), "replays": 120 if scope.suite == "full" else 45, "packed": False}
+    if scope.suite == "full":
+        yield "packed", {"base": _base(scope), "replays": 45, "packed": True}
+
+
+def _other_sweeps(scope: Scope) -> Cases:
+    """The portable routes share out the sweeps that other GPUs would put between them."""
+    twins = [route for route in scope.table if "scan.forward" in route["slots"] and scope.target in route["twin_on"]]
+    for at, twin in enumerate(twins):
+        dtype, dstate = twin["admits"]["dtype"], twin["admits"]["max_dstate"] - 8
+        if at % len(_PORTABLE) == _turn(scope) and dtype in (scope.options.precisions or (dtype,)):
+            base = _base(scope, dtype=dtype, dstate=dstate)
+            yield twin["name"], {"base": base, "sweep": twin["name"], "seed": twin["name"], "turns": 12}
+
+
+def _far_slots(scope: Scope) -> Cases:
+    """The states, and the kept x or B, have more than 2^31 elements. fp16 has the addresses of bf16."""
+    if scope.precision != "fp16":
+        dstate = 64 if _turn(scope) is not None else _widest(scope)
+        base = {"heads": 4, "groups": 4, "headdim": 64, "dstate": dstate, "slots": 2**31 // (4 * 64 * dstate) + 3}
+        yield from _once(scope, {**base, "width": 2, **({} if scope.options.precisions else {"dtype": "bf16"})})
+
+
+def _float64(scope: Scope) -> Cases:
+    yield from _once(scope, pieces=[1, 1, 16, 45, 1, 1, 17, 150, 16, 9, 1])
+
+
+CHECKS = (
+    check(run.splits, _splits, "full quick", "Seeded splits, rewinds, copies and resets give the bits of one prefill"),
+    check(run.boundaries, _boundaries, "full quick sanitizer interpreter", "Pieces round 16 and 64 tokens, among NaN"),
+    check(run.boundaries, _races, "sanitizer", "One head across a block's end, for racecheck", name="races"),
+    check(run.token_by_token, _token_by_token, "full", "One token a call, in changing rows"),
+    check(run.rewinds, _rewinds, "full quick first", "Rewinds across a block's end, of NaN too, and one too far"),
+    check(run.reuse, _reuse, "full quick", "Nothing survives a reset or a copy"),
+    check(run.bad_indices, _bad_indices, "full quick sanitizer first", "Wild slots and offsets on the device"),
+    check(run.graph, _graph, "full quick", "One graph, replayed across blocks with changing slots"),
+    check(run.other_sweeps, _other_sweeps, "full", "Seeded splits round the sweeps of other GPUs"),
+    check(run.against_float64, _float64, "full quick", "A sequence in pieces, against float64", name="float64"),
+    check(run.far_slots, _far_slots, "full", "A pool of more than 2^31 elements", exclusive=True),
+)
