@@ -90,7 +90,7 @@ def main() -> None:
     # The interpreter of an older Triton, which an older torch brings, fails under numpy 2.4.
     if succeeds(PYTHON, "-c", TRITON_IS_BEFORE_3_7):
         pip_install("numpy<2.4")
-    pip_install("--editable", ".[test,lint]")
+    pip_install("--editable", ".[test,lint,publish]")
 
 
 if __name__ == "__main__":
