@@ -30,7 +30,7 @@ def _sizes(scope: Scope) -> list[int]:
     if _step(scope) == "moments":
         return [2 * columns + 12, 2 * columns + 1, 3 * columns, 16 * columns + 4]
     if _step(scope) == "totals":
-        return [4 * columns + 4, columns + 1, 1, columns]
+        return [columns + 4, columns + 1, 1, columns]
     whole = scope.route["tile"]["lanes"] * columns
     if tile == "narrow":
         return [columns + 4, columns - 1, 1, 3, 8, columns, 2 * columns + 1, 3 * columns, whole]
@@ -39,9 +39,9 @@ def _sizes(scope: Scope) -> list[int]:
 
 def _base(scope: Scope, **changes: Any) -> Params:
     shape = {"rows": 7, "groups": 3} if scope.roomy else {"rows": 3, "groups": 2}
-    if scope.suite == "interpreter" and not scope.first:
-        shape = {"rows": 1, "groups": 1}
     backward = scope.operation == "norm_backward"
+    if scope.suite == "interpreter" and (backward or not scope.first):
+        shape = {"rows": 3 if scope.first else 1, "groups": 1}
     return {"dtype": scope.precision, "backward": backward, **shape, "size": _sizes(scope)[0], **changes}
 
 
@@ -72,7 +72,7 @@ def _conditioning(scope: Scope) -> Cases:
 def _strips(scope: Scope) -> Cases:
     """More rows than the backward pass has lanes for, so that a lane walks several and the last turn is ragged."""
     if _step(scope) == "totals":
-        yield from _sweep(scope, [{"rows": rows, "groups": 1, "bias": "fp32"} for rows in (257, 2100)], 1)
+        yield from _sweep(scope, [{"rows": rows, "groups": 1, "bias": "fp32"} for rows in (257, 9000)], 1)
     elif _step(scope) == "rows":
         wide = scope.route["admits"]["tile"] == "wide"
         ragged = {"rows": 37, "groups": 16 if wide else 64}

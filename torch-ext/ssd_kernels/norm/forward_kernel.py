@@ -21,7 +21,7 @@ def norm_forward(
     # All three loads start before any is used, so a call of a few rows waits for memory once.
     value = tl.load(x + row * x_row + at, inside, other=0.0)
     gate = tl.load(z + row * z_row + at, inside & given(z), other=0.0)
-    w = tile.load_kind(weight, kind_of(flags, WEIGHT_KIND), at, inside, 1.0)
+    w = tile.load_kind(weight, kind_of(flags, WEIGHT_KIND), at, within, 1.0)
 
     u = widen(value)
     if (flags & GATE_FIRST) != 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import torch
 
@@ -14,6 +14,7 @@ from .routes import TILES, VECTOR
 # How many elements of tiles the backward pass spreads its rows over. It is enough to fill a large GPU, and is not
 # taken from the one at hand, because it fixes the order in which the parameters' gradients are added.
 _BREADTH = 1 << 21
+_MAX_STRIPS = 1024  # few programs add them up if rows are short
 _SHORT_STRIP = 8  # rows; with fewer, a strip's totals cost much beside its rows, so there are half as many strips
 
 
@@ -42,64 +43,48 @@ def tiling_of(shape: tuple[int, ...], size: int) -> Tiling:
     spread, slabs = (min(pieces, lanes) - 1).bit_length(), ceil_div(pieces, lanes)
     together = lanes >> spread
     blocks = ceil_div(rows, together)
-    walkers = ceil_div(_BREADTH, lanes * columns * groups * slabs)
+    walkers = min(ceil_div(_BREADTH, lanes * columns * groups * slabs), _MAX_STRIPS // together)
     walkers = min(blocks, walkers if blocks >= _SHORT_STRIP * walkers else ceil_div(walkers, 2))
     pitch, strips = ceil_div(size, VECTOR) * VECTOR, min(rows, walkers * together)
     grids = (blocks, groups, slabs), (walkers, groups, slabs)
     return Tiling(name, rows, groups, size, pitch, spread, slabs, strips, *grids)
 
 
-class Matrix(NamedTuple):
-    """Rows as a kernel takes them. `tensor` is the caller's own, or a copy that must outlive the launch."""
-
-    tensor: torch.Tensor | None
-    address: int
-    stride: int
-
-
-_ABSENT = Matrix(None, 0, 0)
+# Rows as a kernel takes them: an address, a stride, and the copy that holds them if the caller's tensor will not do.
+# A named tuple would take longer to make than the rest.
+Matrix = tuple[int, int, Optional[torch.Tensor]]
+ABSENT: Matrix = (0, 0, None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _row_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
-    """The one distance between dense rows, if there is one and it is a whole number of vectors."""
-    axes = [(size, stride) for size, stride in zip(shape[:-1], strides) if size > 1]
-    if strides[-1] != 1 or any(outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:])):
+def _row_stride(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> int | None:
+    """The one distance between dense rows, if there is one and every group starts on a whole vector."""
+    axes = [(count, stride) for count, stride in zip(shape[:-1], strides) if count > 1]
+    if strides[-1] != 1 or any(outer != count * inner for (_, outer), (count, inner) in zip(axes, axes[1:])):
         return None
     stride = axes[-1][1] if axes else 0
-    return None if stride % VECTOR else stride
+    return None if stride % VECTOR or size % VECTOR else stride
 
 
-def _in_place(tensor: torch.Tensor, tiling: Tiling) -> Matrix | None:
-    address, stride = tensor.data_ptr(), _row_stride(tensor.shape, tensor.stride())
-    if stride is None or tiling.size != tiling.pitch or address % (VECTOR * tensor.itemsize):
-        return None
-    return Matrix(tensor, address, stride)
-
-
-def _staging(tensor: torch.Tensor, tiling: Tiling) -> Matrix:
-    staged = torch.empty((*tensor.shape[:-1], tiling.groups, tiling.pitch), dtype=tensor.dtype, device=tensor.device)
-    return Matrix(staged, staged.data_ptr(), tiling.groups * tiling.pitch)
-
-
-def readable(tensor: torch.Tensor | None, tiling: Tiling) -> Matrix:
+def matrix(tensor: torch.Tensor | None, tiling: Tiling, is_output: bool = False) -> Matrix:
+    """Keep the result until the launch. For an output, `deliver` must follow that."""
     if tensor is None:
-        return _ABSENT
-    matrix = _in_place(tensor, tiling)
-    if matrix is None:
-        matrix = _staging(tensor, tiling)
-        assert matrix.tensor is not None
-        matrix.tensor[..., : tiling.size] = tensor.detach().unflatten(-1, (-1, tiling.size))
+        return ABSENT
+    address, stride = tensor.data_ptr(), _row_stride(tensor.shape, tensor.stride(), tiling.size)
+    if stride is not None and not address % (VECTOR * tensor.itemsize):
+        return address, stride, None
+    copy = torch.empty((*tensor.shape[:-1], tiling.groups, tiling.pitch), dtype=tensor.dtype, device=tensor.device)
+    if not is_output:
+        copy[..., : tiling.size].copy_(_by_groups(tensor, tiling))
         if tiling.size != tiling.pitch:
-            matrix.tensor[..., tiling.size :].zero_()
-    return matrix
+            copy[..., tiling.size :].zero_()
+    return copy.data_ptr(), tiling.groups * tiling.pitch, copy
 
 
-def writable(tensor: torch.Tensor | None, tiling: Tiling) -> Matrix:
-    """After the launch, `deliver` must follow."""
-    return _ABSENT if tensor is None else _in_place(tensor, tiling) or _staging(tensor, tiling)
+def deliver(copy: torch.Tensor | None, tensor: torch.Tensor | None, tiling: Tiling) -> None:
+    if copy is not None and tensor is not None:
+        _by_groups(tensor, tiling).copy_(copy[..., : tiling.size])
 
 
-def deliver(matrix: Matrix, tensor: torch.Tensor | None, tiling: Tiling) -> None:
-    if matrix.tensor is not tensor and matrix.tensor is not None and tensor is not None:
-        tensor.detach().unflatten(-1, (-1, tiling.size)).copy_(matrix.tensor[..., : tiling.size])
+def _by_groups(tensor: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    return tensor.detach().unflatten(-1, (tiling.groups, tiling.size))

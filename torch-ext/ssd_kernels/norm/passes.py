@@ -9,7 +9,7 @@ from ..runtime.dispatch import Selector
 from ..runtime.launcher import address, launch
 from ..runtime.tensors import DTYPE_NAMES, ceil_div, kind
 from . import routes
-from .layout import Matrix, Tiling, deliver, readable, tiling_of, writable
+from .layout import ABSENT, Matrix, Tiling, deliver, matrix, tiling_of
 
 _select = Selector(routes.ROUTES)
 
@@ -28,23 +28,23 @@ def forward(
     """Returns `out`, which may have any strides, or else a new tensor."""
     shape, dtype, place = x.shape, x.dtype, x.device
     if out is None:
-        out = torch.empty(shape, dtype=dtype, device=place)
+        out = torch.empty(size=shape, dtype=dtype, device=place)
     if 0 in shape:
         return out
     device, tiling = device_of(place), tiling_of(shape, group_size)
     route = _select(device, routes.FORWARD, dtype=DTYPE_NAMES[dtype], tile=tiling.tile)
     flags = _flags(weight, bias, z, norm_before_gate, is_rms_norm)
-    xs, zs, w, b = readable(x, tiling), readable(z, tiling), readable(weight, tiling), readable(bias, tiling)
-    outs = writable(out, tiling)
+    xs, zs, w, b = matrix(x, tiling), matrix(z, tiling), matrix(weight, tiling), matrix(bias, tiling)
+    outs = matrix(out, tiling, True)
     moments = None
     if _needs_moments(tiling, is_rms_norm):
-        moments = _moments(routes.MOMENTS, device, tiling, x, (xs, zs, readable(None, tiling)), w, eps, flags)
+        moments = _moments(routes.MOMENTS, device, tiling, x, (xs, zs, ABSENT), w, eps, flags)
     launch(
         route, device, tiling.forward_grid,
-        xs.address, xs.stride, zs.address, zs.stride, outs.address, outs.stride,
-        w.address, b.address, address(moments), tiling.pitch, 1 / group_size, eps, tiling.rows, tiling.spread, flags,
+        xs[0], xs[1], zs[0], zs[1], outs[0], outs[1],
+        w[0], b[0], address(moments), tiling.pitch, 1 / group_size, eps, tiling.rows, tiling.spread, flags,
     )  # fmt: skip
-    deliver(outs, out, tiling)
+    deliver(outs[2], out, tiling)
     return out
 
 
@@ -62,7 +62,7 @@ def backward(
     out: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """The gradients of x, weight, bias and z. `dz` and `out` may have any strides, and `out` gets `forward`'s bits."""
-    dx = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    dx = torch.empty(size=x.shape, dtype=x.dtype, device=x.device)
     d_weight, d_bias, dz = _like(weight), _like(bias), _like(z) if dz is None else dz
     if not x.numel():
         for gradient in (d_weight, d_bias):
@@ -73,9 +73,9 @@ def backward(
     device, tiling = device_of(x.device), tiling_of(x.shape, group_size)
     route = _select(device, routes.BACKWARD, dtype=DTYPE_NAMES[x.dtype], tile=tiling.tile)
     flags, width = _flags(weight, bias, z, norm_before_gate, is_rms_norm), tiling.groups * tiling.pitch
-    inputs = readable(x, tiling), readable(z, tiling), readable(dy, tiling)
-    w, b = readable(weight, tiling), readable(bias, tiling)
-    outputs = [writable(tensor, tiling) for tensor in (dx, dz, out)]
+    inputs = matrix(x, tiling), matrix(z, tiling), matrix(dy, tiling)
+    w, b = matrix(weight, tiling), matrix(bias, tiling)
+    outputs = [matrix(tensor, tiling, True) for tensor in (dx, dz, out)]
     shares = [
         None if parameter is None else torch.empty((tiling.strips, width), dtype=torch.float32, device=x.device)
         for parameter in (weight, bias)
@@ -86,24 +86,24 @@ def backward(
     launch(
         route, device, tiling.backward_grid,
         *_placed(*inputs, *outputs), *map(address, shares), tiling.strips,
-        w.address, b.address, address(moments), tiling.pitch, 1 / group_size, eps, tiling.rows, tiling.spread, flags,
+        w[0], b[0], address(moments), tiling.pitch, 1 / group_size, eps, tiling.rows, tiling.spread, flags,
     )  # fmt: skip
     if weight is not None or bias is not None:
         route = _select(device, routes.TOTALS)
         grid = ceil_div(width, route.tile["columns"]), 1, 1
         pointers = map(address, (*shares, d_weight, d_bias))
         launch(route, device, grid, *pointers, tiling.strips, group_size, tiling.pitch, width, flags)
-    for matrix, tensor in zip(outputs, (dx, dz, out)):
-        deliver(matrix, tensor, tiling)
+    for (_, _, copy), tensor in zip(outputs, (dx, dz, out)):
+        deliver(copy, tensor, tiling)
     return dx, d_weight, d_bias, dz
 
 
 def _like(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return None if tensor is None else torch.empty(size=tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _placed(*matrices: Matrix) -> list[int]:
-    return [value for matrix in matrices for value in (matrix.address, matrix.stride)]
+    return [value for rows in matrices for value in rows[:2]]
 
 
 def _flags(
@@ -132,7 +132,7 @@ def _moments(
     moments = torch.empty((tiling.rows, tiling.groups, routes.AVERAGES), dtype=torch.float32, device=x.device)
     launch(
         _select(device, slot), device, (tiling.rows, tiling.groups, 1),
-        *_placed(*inputs), weight.address, moments.data_ptr(), tiling.pitch, 1 / tiling.size, eps,
+        *_placed(*inputs), weight[0], moments.data_ptr(), tiling.pitch, 1 / tiling.size, eps,
         tiling.size, flags | kind(x) << routes.X_KIND,
     )  # fmt: skip
     return moments

@@ -34,7 +34,6 @@ class Tile(NamedTuple):
 
 # The group size alone picks the tile, which fixes the order of a group's sums in both passes.
 TILES = {"narrow": Tile(4, 512), "wide": Tile(16, 512)}
-TOTALS_TILE = {"strips": 256, "columns": 16}
 
 
 def _matrices(names: str, type: str) -> tuple[Arg, ...]:
@@ -82,7 +81,7 @@ ROUTES = (
         name="norm.totals",
         slots=(TOTALS,),
         admits={},
-        source=TritonSource("norm.totals_kernel", "norm_totals", {key.upper(): n for key, n in TOTALS_TILE.items()}),
+        source=TritonSource("norm.totals_kernel", "norm_totals", {"STRIPS": 128, "COLUMNS": 64}, warps=8),
         args=(
             *args("weight_strips bias_strips", "*fp32", 4 * VECTOR),
             *args("d_weight d_bias", "*i16"),
@@ -91,6 +90,6 @@ ROUTES = (
             Arg("flags", "i32"),
         ),
         targets=EVERYWHERE,
-        tile=TOTALS_TILE,
+        tile={"strips": 128, "columns": 64},
     ),
 )

@@ -8,7 +8,7 @@ import operator
 import torch
 
 from ..runtime.device import require_gpu
-from ..runtime.tensors import check_float, check_shape, check_tensor
+from ..runtime.tensors import DTYPE_NAMES, check_float, check_shape, check_tensor
 
 # Kernels count rows and columns in 32 bits, and groups along a short axis of the grid. Addresses are 64-bit.
 MAX_ROWS = MAX_WIDTH = 2**30
@@ -40,8 +40,9 @@ def checked(
     ):
         if tensor is not None:
             check_tensor(name, tensor, device)
-            check_float(name, tensor)
-            check_shape(name, tensor, meaning, wanted)
+            if tensor.dtype not in DTYPE_NAMES or tensor.shape != wanted:
+                check_float(name, tensor)
+                check_shape(name, tensor, meaning, wanted)
     if not isinstance(eps, (float, numbers.Real)) or not 0 <= eps <= _FLOAT32_MAX:
         raise ValueError(f"eps is {eps!r}, but must be a finite number, 0 or more")
 
