@@ -110,7 +110,7 @@ def expected(given: Tensors, reads: Reads, silu: bool) -> tuple[Expected, torch.
     d_out, tokens = given["d_out"].double(), len(reads.terms)
     d_final = given["d_final"].double() if "d_final" in given else torch.zeros_like(final)
     gradients = torch.autograd.grad((sums, final), list(values.values()), (d_out * slope, d_final))
-    for names, additions in ((("x", "state"), width + 1), (("weight", "bias"), min(tokens, 160 + tokens // 32) + 1)):
+    for names, additions in ((("x", "state"), width + 1), (("weight", "bias"), min(tokens, 288 + tokens // 32) + 1)):
         spread = d_out.abs() * (slope_error + additions * _UNIT * slope.abs()), _UNIT * d_final.abs()
         errors = torch.autograd.grad((sum_sizes, final_sizes), [sizes[name] for name in names], spread, True)
         for name, bound in zip(names, errors, strict=True):

@@ -20,9 +20,9 @@ from .routes import STEPS, VECTOR
 select = Selector(routes.ROUTES)
 
 # Segments are as long as leaves this many (segment, channel) pairs, which keeps a large GPU's memory busy.
-# They follow the shape alone, since the weight's gradient is added segment by segment.
-_FORWARD_WALKS, _FORWARD_SEGMENTS = 1 << 20, (8, 64)
-_BACKWARD_WALKS, _BACKWARD_SEGMENTS = 1 << 18, (16, 128)
+# Backward, they follow the shape alone, since the weight's gradient is added segment by segment.
+_FORWARD_WALKS, _VECTOR_SEGMENTS, _OTHER_SEGMENTS = 1 << 19, (8, 32), (8, 64)
+_BACKWARD_WALKS, _BACKWARD_SEGMENTS = 5 << 15, (16, 256)
 
 View = tuple[int, int, int, int]  # an address, and the strides of rows, tokens and channels
 
@@ -39,7 +39,7 @@ def is_aligned(dim: int, *views: View) -> bool:
     counts = dim
     for start, row, token, channel in views:
         counts |= start // 2 | row | token | (channel != 1)
-    return counts % VECTOR == 0
+    return counts % VECTOR == 0 or not dim
 
 
 def flags_of(
@@ -90,7 +90,9 @@ def forward(
     out = torch.empty((batch, length, dim), dtype=x.dtype, device=x.device)
     final = torch.empty((batch, halo, dim), dtype=x.dtype, device=x.device) if return_final else None
     ages = _ages(device, seq_idx, halo)
-    segment = _segment(batch * length * dim, _FORWARD_WALKS, _FORWARD_SEGMENTS)
+    segment = _segment(
+        batch * length * dim, _FORWARD_WALKS, _VECTOR_SEGMENTS if "aligned" in route.admits else _OTHER_SEGMENTS
+    )
     segments = max(ceil_div(length, segment * dilation), int(return_final))
     _launch(
         *(route, device, dim, batch * segments * dilation),

@@ -74,17 +74,17 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, chan
         admits={**admits, "max_width": width, **({"aligned": True} if vector > 1 else {})},
         source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps=2),
         args=_arguments(slot, dtype or "i16", vector),
-        targets=("sm_90a",) if name.startswith("trial") else EVERYWHERE,
+        targets=EVERYWHERE,
         tile={"tokens": steps, "channels": channels},
     )
 
 
 def _forms(slot: str) -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
-        yield _form(slot, "vector", dtype, 4, VECTOR, channels=256, steps=STEPS)
+        yield _form(slot, "vector", dtype, 4, VECTOR, channels=256, steps=STEPS if slot == UPDATE else 4)
     for dtype in DTYPES:
         yield _form(slot, "strided", dtype, 4, 1, channels=128, steps=STEPS)
-    yield _form(slot, "wide", None, MAX_WIDTH, 1, channels=128, steps=2)
+    yield _form(slot, "wide", None, MAX_WIDTH, 1, channels=128, steps=4 if slot == UPDATE else 2)
 
 
 def _small(slot: str, tile: dict[str, int], *arguments: Arg) -> Route:
@@ -115,8 +115,4 @@ ROUTES = (
         *args("parts dim width flags", "i32"),
     ),
     *_forms(UPDATE),
-    # Trial tiles.
-    *(_form(FORWARD, f"trial{v}x{n}", "bf16", 4, v, 64 * v, n) for v, n in ((4, 4), (2, 8), (2, 16))),
-    *(_form(BACKWARD, f"trial{v}x{n}", "bf16", 4, v, 64 * v, n) for v, n in ((4, 4), (2, 8), (2, 4))),
-    _form(UPDATE, "trial4x16", "bf16", 4, 4, 256, 16),
 )
