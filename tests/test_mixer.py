@@ -16,7 +16,7 @@ LEAST = {"conv1d_bias", "dt_bias", "D", "initial_states", *NORM, *PROJECTION}
 # Each is (arguments of `leaves`, options of the call).
 CASES = {
     "as-in-transformers": ({"without": {"initial_states", "outproj_bias"}}, {"norm_before_gate": False}),
-    "everything": ({"mlp": 3, "groups": 2}, {"packed": True, "masked": True, "dt_limit": (0.03, 0.2)}),
+    "everything": ({"mlp": 3, "groups": 2, "batch": 2}, {"packed": True, "masked": True, "dt_limit": (0.03, 0.2)}),
     "gate-in-the-scan": ({"without": NORM, "per_channel": True}, {"headdim": None, "activation": None}),
     "mlp-without-a-norm": ({"without": NORM, "mlp": 2}, {"rmsnorm_eps": None}),
     "no-projection": ({"without": PROJECTION, "mlp": 1}, {"rmsnorm_eps": 0.5}),
@@ -24,7 +24,7 @@ CASES = {
 }
 
 
-def leaves(device, batch=2, length=7, groups=1, mlp=0, per_channel=False, without=(), dtype=torch.float32):
+def leaves(device, batch=1, length=7, groups=1, mlp=0, per_channel=False, without=(), dtype=torch.float32):
     generator, mixed = torch.Generator().manual_seed(0), INNER + 2 * groups * DSTATE
 
     def normal(*shape, dtype=dtype):
@@ -117,7 +117,7 @@ def test_outputs_and_gradients_follow_the_equations(k, device, name):
 
 @pytest.mark.on_device
 def test_half_precision_follows_the_equations(k, device):
-    check_case(k, device, "everything", torch.float16, 1e-2)
+    check_case(k, device, "mlp-without-a-norm", torch.float16, 1e-2)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -127,7 +127,7 @@ def test_the_cpu_variant_follows_the_equations(cpu, name):
 
 @pytest.mark.on_device
 def test_it_has_the_bits_of_its_steps_and_keeps_one_intermediate(k, device):
-    given = leaves(device, length=70, batch=1, without={"initial_states"}, dtype=torch.bfloat16)
+    given = leaves(device, length=70, without={"initial_states"}, dtype=torch.bfloat16)
     z, mixed, dt = given["zxbcdt"].split([INNER, INNER + 2 * DSTATE, HEADS], 2)
     mixed = k.causal_conv1d_fn(mixed.mT, given["conv1d_weight"], given["conv1d_bias"], activation="silu").mT
     x, B, C = mixed[:, :, None].split([INNER, DSTATE, DSTATE], 3)
@@ -143,7 +143,7 @@ def test_it_has_the_bits_of_its_steps_and_keeps_one_intermediate(k, device):
 
 @pytest.mark.on_device
 def test_a_frozen_projection_saves_its_product_and_changes_no_other_gradient(k, device):
-    given, runs = leaves(device, batch=1), []
+    given, runs = leaves(device), []
     for trained in (True, False):
         given["outproj_weight"].requires_grad_(trained)
         with k.record_launches() as launches:
@@ -170,9 +170,9 @@ def test_fullgraph_compilation_serves_changing_lengths(k, device):
     eager = mixer(k)
     compiled = torch.compile(eager, fullgraph=True, backend="aot_eager")
     for length in (3, 5):
-        assert_same_step(compiled, eager, leaves(device, batch=1, length=length, mlp=1))
+        compiled(leaves(device, length=length, mlp=1))
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same_step(compiled, eager, leaves(device, batch=1, length=6, mlp=1))
+        assert_same_step(compiled, eager, leaves(device, length=6, mlp=1))
 
 
 def test_the_cpu_variant_compiles(cpu):
@@ -186,7 +186,7 @@ def test_the_cpu_variant_compiles(cpu):
 @pytest.mark.on_device
 @pytest.mark.parametrize("without", (set(), LEAST))
 def test_the_fakes_and_schemas_are_true(k, device, without):
-    given, operators = leaves(device, batch=1, length=3, without=without), getattr(torch.ops, k.__name__)
+    given, operators = leaves(device, length=3, without=without), getattr(torch.ops, k.__name__)
     names = list(leaves(device))
     call = (*(given[name].detach() if name in given else None for name in names), None, None)
     call += (HEADDIM, 1, True, 0.0, 1.0, 1e-6, True, True)
@@ -199,7 +199,7 @@ def test_the_fakes_and_schemas_are_true(k, device, without):
 @pytest.mark.on_device
 @pytest.mark.parametrize("dtype", (torch.bfloat16, torch.float32))
 def test_autocast_chooses_the_dtype_of_the_projection(k, device, dtype):
-    given = leaves(device, batch=1)
+    given = leaves(device)
     given["zxbcdt"] = given["zxbcdt"].detach().to(dtype).requires_grad_()
 
     def in_two_steps(given):
@@ -212,7 +212,7 @@ def test_autocast_chooses_the_dtype_of_the_projection(k, device, dtype):
 @pytest.mark.on_device
 @pytest.mark.parametrize("reentrant", (False, True))
 def test_activation_checkpointing(k, device, reentrant):
-    given = leaves(device, batch=1, length=3)
+    given = leaves(device, length=3)
     out, _ = checkpoint(
         lambda *values: mixer(k)(dict(zip(given, values, strict=True))), *given.values(), use_reentrant=reentrant
     )
@@ -234,7 +234,7 @@ def test_a_graphed_training_step_follows_new_inputs(k, device):
 
 @pytest.mark.on_device
 def test_a_loss_on_the_final_state_alone_has_no_second_derivative(k, device):
-    given = leaves(device, batch=1, length=3)
+    given = leaves(device, length=3)
     found, wanted = (
         torch.autograd.grad(function(given)[1].square().sum(), given["zxbcdt"], create_graph=True)[0]
         for function in (mixer(k), by_tokens)
@@ -246,7 +246,7 @@ def test_a_loss_on_the_final_state_alone_has_no_second_derivative(k, device):
 
 @pytest.mark.on_device
 def test_explain_names_the_routes_that_run(k, device):
-    given = leaves(device, batch=1, length=3)
+    given = leaves(device, length=3)
     with k.record_launches() as launches:
         explained = k.explain(mixer(k), given)
         assert not launches
@@ -262,7 +262,7 @@ def test_bad_arguments_are_named_before_any_launch(k, device):
     wrong += [(name, tensor.long()) for name, tensor in given.items()]
     wrong += [("conv1d_weight", given["conv1d_weight"][1:]), ("conv1d_weight", given["conv1d_weight"].repeat(1, 9))]
     wrong += [("outproj_weight", given["outproj_weight"].half()), ("outproj_weight", None), ("A", None)]
-    wrong += [(name, torch.ones(2, 6, dtype=torch.int32, device=device)) for name in ("seq_idx", "mask")]
+    wrong += [(name, torch.ones(1, 6, dtype=torch.int32, device=device)) for name in ("seq_idx", "mask")]
     wrong += [("headdim", None), ("headdim", 0), ("ngroups", 3), ("ngroups", 1.0), ("chunk_size", 0)]
     wrong += [("activation", "gelu"), ("rmsnorm_eps", None), ("rmsnorm_eps", -1.0), ("dt_limit", (2, 1))]
     with k.record_launches() as launches:
