@@ -45,6 +45,7 @@ TABLE = [
     route("conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], dtype="bf16", max_width=4),
     route("wide_conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], max_width=8),
     route("update", ["state_update.token"], {"elements": 2048}, dtype="fp32", quads=True, max_dstate=256),
+    route("norm", ["norm.forward", "norm_backward.rows"], {"lanes": 4, "columns": 512}, dtype="bf16", span="narrow"),
     route("step", ["stream.step"], dtype="bf16", max_dstate=128),
     route("pieces", ["stream.plan"]),
     route("offsets", ["scan.spans_from_offsets"]),

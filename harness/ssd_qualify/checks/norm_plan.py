@@ -26,13 +26,13 @@ def _step(scope: Scope) -> str:
 
 def _sizes(scope: Scope) -> list[int]:
     """Group sizes that reach the route. The first is ragged but needs no copy, and the second is odd."""
-    columns, tile = scope.route["tile"]["columns"], scope.route["admits"].get("tile")
+    columns, span = scope.route["tile"]["columns"], scope.route["admits"].get("span")
     if _step(scope) == "moments":
         return [2 * columns + 12, 2 * columns + 1, 3 * columns, 16 * columns + 4]
     if _step(scope) == "totals":
         return [columns + 4, columns + 1, 1, columns]
     whole = scope.route["tile"]["lanes"] * columns
-    if tile == "narrow":
+    if span == "narrow":
         return [columns + 4, columns - 1, 1, 3, 8, columns, 2 * columns + 1, 3 * columns, whole]
     return [whole // 4 + 4, whole // 2 + 1, whole // 2, 5 * whole // 8, whole, whole + 4, 2 * whole + 3]
 
@@ -74,7 +74,7 @@ def _strips(scope: Scope) -> Cases:
     if _step(scope) == "totals":
         yield from _sweep(scope, [{"rows": rows, "groups": 1, "bias": "fp32"} for rows in (257, 9000)], 1)
     elif _step(scope) == "rows":
-        wide = scope.route["admits"]["tile"] == "wide"
+        wide = scope.route["admits"]["span"] == "wide"
         ragged = {"rows": 37, "groups": 16 if wide else 64}
         yield from _sweep(scope, [{**ragged, **_OPTIONS[0]}, {**ragged, "eps": 0.0}], 1)
 
@@ -111,8 +111,8 @@ def _graph(scope: Scope) -> Cases:
 
 def _model(scope: Scope) -> Cases:
     shape = {"narrow": {"groups": 8, "size": 1024}, "wide": {"groups": 1, "size": 5120}}
-    if _leads(scope) and "tile" in scope.route["admits"]:
-        yield "", {"base": _base(scope, rows=2100, **shape[scope.route["admits"]["tile"]])}
+    if _leads(scope) and "span" in scope.route["admits"]:
+        yield "", {"base": _base(scope, rows=2100, **shape[scope.route["admits"]["span"]])}
 
 
 def _far_strides(scope: Scope) -> Cases:

@@ -19,9 +19,9 @@ _SHORT_STRIP = 8  # rows; with fewer, a strip's totals cost much beside its rows
 
 
 class Tiling(NamedTuple):
-    """The fields are those of tile_kernel.py. `slabs` is the number of tiles that one group needs."""
+    """The fields are those of tile_kernel.py. `span` names the tile, and one group needs `slabs` of them."""
 
-    tile: str
+    span: str
     rows: int
     groups: int
     size: int

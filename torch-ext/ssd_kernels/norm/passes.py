@@ -32,7 +32,7 @@ def forward(
     if 0 in shape:
         return out
     device, tiling = device_of(place), tiling_of(shape, group_size)
-    route = _select(device, routes.FORWARD, dtype=DTYPE_NAMES[dtype], tile=tiling.tile)
+    route = _select(device, routes.FORWARD, dtype=DTYPE_NAMES[dtype], span=tiling.span)
     flags = _flags(weight, bias, z, norm_before_gate, is_rms_norm)
     xs, zs, w, b = matrix(x, tiling), matrix(z, tiling), matrix(weight, tiling), matrix(bias, tiling)
     outs = matrix(out, tiling, True)
@@ -71,7 +71,7 @@ def backward(
         return dx, d_weight, d_bias, dz
 
     device, tiling = device_of(x.device), tiling_of(x.shape, group_size)
-    route = _select(device, routes.BACKWARD, dtype=DTYPE_NAMES[x.dtype], tile=tiling.tile)
+    route = _select(device, routes.BACKWARD, dtype=DTYPE_NAMES[x.dtype], span=tiling.span)
     flags, width = _flags(weight, bias, z, norm_before_gate, is_rms_norm), tiling.groups * tiling.pitch
     inputs = matrix(x, tiling), matrix(z, tiling), matrix(dy, tiling)
     w, b = matrix(weight, tiling), matrix(bias, tiling)

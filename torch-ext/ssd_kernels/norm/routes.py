@@ -58,7 +58,7 @@ def _passes() -> Iterator[Route]:
         yield Route(
             name=f"norm.{step}.{name}.{dtype}",
             slots=(slot,),
-            admits={"dtype": dtype, "tile": name},
+            admits={"dtype": dtype, "span": name},
             source=TritonSource(f"norm.{step}_kernel", f"norm_{step}", constants, warps=tile.lanes),
             args=(*_matrices(matrices, f"*{dtype}"), *more, *_SHARED),
             targets=EVERYWHERE,
