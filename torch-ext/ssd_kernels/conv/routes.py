@@ -64,15 +64,16 @@ def _arguments(slot: str, dtype: str, vector: int) -> tuple[Arg, ...]:
     )
 
 
-def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, channels: int, steps: int) -> Route:
+def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, steps: int, warps: int = 2) -> Route:
     kernel = {FORWARD: "forward", BACKWARD: "backward", UPDATE: "update"}[slot]
     admits: dict[str, Any] = {"dtype": dtype} if dtype else {}
+    channels = 32 * warps * max(vector, 2)
     constants = {"WIDTH": width, "CHANNELS": channels, "STEPS": steps, "ADJACENT": vector > 1}
     return Route(
         name=".".join(filter(None, ("conv", kernel, name, dtype))),
         slots=(slot,),
         admits={**admits, "max_width": width, **({"aligned": True} if vector > 1 else {})},
-        source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps=2),
+        source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps),
         args=_arguments(slot, dtype or "i16", vector),
         targets=EVERYWHERE,
         tile={"tokens": steps, "channels": channels},
@@ -81,10 +82,11 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, chan
 
 def _forms(slot: str) -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
-        yield _form(slot, "vector", dtype, 4, VECTOR, channels=256, steps=STEPS if slot == UPDATE else 4)
+        yield _form(slot, "vector", dtype, 4, VECTOR, steps=STEPS if slot == UPDATE else 4)
     for dtype in DTYPES:
-        yield _form(slot, "strided", dtype, 4, 1, channels=128, steps=STEPS)
-    yield _form(slot, "wide", None, MAX_WIDTH, 1, channels=128, steps=4 if slot == UPDATE else 2)
+        # With two warps, the forward kernel spills on sm_120.
+        yield _form(slot, "strided", dtype, 4, 1, steps=STEPS, warps=1 if slot == FORWARD else 2)
+    yield _form(slot, "wide", None, MAX_WIDTH, 1, steps=4 if slot == UPDATE else 2)
 
 
 def _small(slot: str, tile: dict[str, int], *arguments: Arg) -> Route:
