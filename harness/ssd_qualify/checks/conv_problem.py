@@ -91,6 +91,8 @@ class Conv:
         for name, values in lists.items():
             if values is not None:
                 tensors[name] = upload(torch.tensor(values, dtype=getattr(torch, spec.index)), self.trial.device)
+        if spec.runs:
+            tensors["labels"] = tensors["labels"].view(spec.batch, spec.length)  # a list of no rows has no length
         return tensors
 
     def call(self, tensors: Tensors) -> Tensors:
