@@ -71,6 +71,15 @@ DEVICE Span read_span(const int* spans, int index, int length) {
 DEVICE int checkpoint_slot(int token) { return token / CHUNK - 1; }
 
 // Addresses 64 columns of the `live` tokens from `token` on, through a map that scan/tensor_maps.py made.
+// The first column must exist. For a box with no element inside the tensor, the copy engine touches the map's base,
+// which lies before the tensor and may be unmapped. Such a panel is cleared once instead, and never loaded.
 DEVICE Coordinates ragged(int column, int row, int token, int live, int head) {
   return {{column, BLOCK - live, token + live, head, row}};
+}
+
+// For a whole thread block, which must then meet at a barrier.
+DEVICE void clear_panel(u32 panel) {
+  for (u32 at = 16 * threadIdx.x; at < PANEL; at += 16 * THREADS)
+    asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(panel + at) : "memory");
+  publish_shared();
 }

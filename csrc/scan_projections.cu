@@ -32,13 +32,17 @@ extern "C" __global__ void __launch_bounds__(128, 2) ssd_projections_hopper(
   const bool of_B = rest % 2;
   const int group = rest / 2 % groups, first_lane = group * shape.lanes_per_group(), column = slice * STATES;
   const i64 tokens = shape.tokens();
+  const int panels = (depth - column + 63) / 64;  // that the tensors reach into
+  for (int n = panels; n < PANELS; ++n)
+    for (u32 index = 0; index < STAGES; ++index) clear_panel(Copies::Stage{index}.panel(1 + n));
   Copies copies;
 
   for_each_chunk(shape, rest / 2 / groups, [&](const Chunk& chunk) {
     if (tile >= chunk.tiles()) return;
     const int live = chunk.live_in(tile), boundary = of_B ? chunk.end : chunk.first;
     const auto load_projection = [&](const Copies::Stage& stage, const TensorMap& map, int from_tile) {
-      UNROLL for (int n = 0; n < PANELS; ++n) stage.load(1 + n, map, chunk.at(from_tile, group, column + 64 * n));
+      UNROLL for (int n = 0; n < PANELS; ++n)
+        if (n == 0 || n < panels) stage.load(1 + n, map, chunk.at(from_tile, group, column + 64 * n));
     };
 
     // The pairs within the chunk, after one step that brings this tile of the side's own projection.
@@ -73,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(128, 2) ssd_projections_hopper(
         [&](int, const Copies::Stage& stage) {
           stage.load(0, of_B ? x : dy, chunk.at(tile, head, channel));
           UNROLL for (int n = 0; n < PANELS; ++n)
-            stage.load(1 + n, state, ragged(column + 64 * n, slot, channel, min(64, width - channel), head));
+            if (n == 0 || n < panels)
+              stage.load(1 + n, state, ragged(column + 64 * n, slot, channel, min(64, width - channel), head));
           const float *steps = decays + head * tokens, *running = steps + heads * tokens;
           stage.load_vector(SUM_AT_ROW, running, chunk.first_of(tile), chunk.end);
           if (of_B) {

@@ -33,9 +33,11 @@ DEVICE void feed(const Problem& p, const Maps& maps) {
       owed = ragged(item.channel, row, token, live, item.head);
       owes = HAS_OUTPUT && visit >= item.first_output;
       if (leader) {
-        barrier_expect_bytes(stage.is_fed(), (1 + PANELS + (owes ? PANELS + gated : 0)) * PANEL);
+        const int panels = (p.dstate + 63) / 64;
+        barrier_expect_bytes(stage.is_fed(), (1 + panels + (owes ? panels + gated : 0)) * PANEL);
         load_panel(stage.values(), maps.values, owed, stage.is_fed());
         UNROLL for (int n = 0; n < PANELS; ++n) {
+          if (n > 0 && n >= panels) break;
           const Coordinates at = ragged(64 * n, row, token, live, group);
           load_panel(stage.keys(n), maps.keys, at, stage.is_fed());
           if (owes) load_panel(stage.queries(n), maps.queries, at, stage.is_fed());

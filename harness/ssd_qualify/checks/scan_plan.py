@@ -272,8 +272,9 @@ def _model(scope: Scope) -> Cases:
 
 
 def _far_strides(scope: Scope) -> Cases:
-    variants = [{"batch": 3}, {"batch": 2}, {}, {"heads": 3, "groups": 3}]
-    axes = [0, 0, 1, 2]
+    # The last leaves whole tiles of dstate empty, and has few tokens, so that no address before the first is mapped.
+    variants = [{"batch": 3}, {"batch": 2}, {}, {"heads": 3, "groups": 3}, {"length": 3, **_sizes(scope, 8, 8)}]
+    axes = [0, 0, 1, 2, 1]
     chosen = slice(None) if scope.roomy else slice(2, 3)
     yield from _once(scope, {"length": 70}, variants=variants[chosen], axes=axes[chosen])
 
