@@ -7,6 +7,8 @@
 
 static_assert(STEP_TOKENS == THREADS / 8, "a thread copies one vector of one new token");
 
+constexpr u32 SMALL_GRID = 256;
+
 struct Steps { float dt_min, dt_max; int flags; };
 
 // Calls visit(pair, address) for this thread's part of a (channels, depth) state. Rows past the end are left out,
@@ -60,6 +62,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
     row = piece, slot = min(u64(given), u64(slot_count)), is_skipped = given < 0;
   }
   if (count == 0 || count > STEP_TOKENS) return;
+  // A call that leaves the GPU half idle waits on latency alone, so it asks early for all that it might need.
+  const bool is_small = gridDim.x * gridDim.y * gridDim.z <= SMALL_GRID;
+  if (is_small && threadIdx.x >= 64 && threadIdx.x < 64 + PANELS) {
+    const int column = min(64 * int(threadIdx.x - 64), depth - 8), bytes = kind_of(flags, DT_KIND) == FP32 ? 4 : 2;
+    prefetch_line(static_cast<const char*>(dt) + (row * dt_row + token * dt_token + head * dt_head) * bytes);
+    prefetch_line(x + row * x_row + token * x_token + head * x_head + channel);
+    prefetch_line(B + row * B_row + token * B_token + group * B_head + column);
+    prefetch_line(C + row * C_row + token * C_token + group * C_head + column);
+  }
   const auto out_of = [&](u32 i) { return out + u64((row * length + token + i) * heads + head) * width + channel; };
   if (slot >= slot_count) {
     const u32 filler = is_skipped ? 0 : ~0u;  // zero or NaN
@@ -73,12 +84,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
   float* const own_state = states + (entry * headdim + channel) * depth;
   const int4 mark = *own_mark;
   if (threadIdx.x == 0) prefetch_to_l2(own_state, min(channels, 64) * depth * 4);
+  if (is_small && threadIdx.x == 32) {
+    prefetch_to_l2(kept_x + entry * rows * width, rows * min(width, 128) * 2);
+    prefetch_to_l2(kept_B + (u64(slot) * groups + group) * rows * depth, rows * depth * 2);
+    prefetch_line(kept_dt + entry * rows), prefetch_line(kept_dt + entry * rows + 32);
+    prefetch_line(kept_dt + entry * rows + 64), prefetch_line(kept_dt + entry * rows + rows - 1);
+  }
   const Raw rate(A, kind_of(flags, A_KIND), head), shift(bias, kind_of(flags, BIAS_KIND), head);
-  const auto request_skip = [&](int half) {
-    const u32 at = flags & D_PER_CHANNEL ? head * headdim + channel + min(row_of_pair(half), channels - 1) : head;
-    return Raw(D, kind_of(flags, D_KIND), at);
-  };
-  const Raw skips[2] = {request_skip(0), request_skip(1)};
 
   const int first_row = mark.x, held = mark.y, end = held + count, reach = max(mark.z, end);
   const int closed = max(reach - window, 0) / BLOCK * BLOCK;
@@ -140,7 +152,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
     publish_shared();
     __syncthreads();
 
-    if (first == 0 && thread == 0) *own_mark = {ring_row(closed), end - closed, reach - closed, mark.w + closed / BLOCK};
+    if (first == 0 && thread == 0)
+      *own_mark = {ring_row(closed), end - closed, reach - closed, mark.w + closed / BLOCK};
     // The ring has room for a step beyond what it holds, so these rows are none that another head still reads.
     if (has_token) {
       const u32 kept = ring_row(held + own);
@@ -151,6 +164,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
     }
 
     if (first + BLOCK > held) {
+      const auto request_skip = [&](int half) {
+        const u32 within = channel + min(row_of_pair(half), channels - 1);
+        return Raw(D, kind_of(flags, D_KIND), flags & D_PER_CHANNEL ? head * headdim + within : head);
+      };
+      const Raw skips[2] = {request_skip(0), request_skip(1)};
       Narrow y;
       read_out(y, state, held - first, dt_min < 0.f);
       // A loop, to keep the code short: a decode step runs it once, with a cold instruction cache.

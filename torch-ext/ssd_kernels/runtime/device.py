@@ -30,7 +30,7 @@ overridden: list[object] = []
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether plain PyTorch serves a call on this tensor. The GPU variants never let it, so as to hide no mistake."""
-    return tensor.is_cpu and _HAS_PLAIN_PATH
+    return _HAS_PLAIN_PATH and tensor.is_cpu
 
 
 def require_gpu(name: str, tensor: torch.Tensor) -> None:
