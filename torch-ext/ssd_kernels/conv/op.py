@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from . import passes, plain
 from .update import update as launch_update
 
@@ -29,7 +29,7 @@ def _backward(*inputs: Any) -> list[torch.Tensor]:
 
 
 def _update(x: torch.Tensor, state: torch.Tensor, *rest: Any) -> torch.Tensor:
-    if is_plain(x):
+    if goes_plain(x, "conv_update"):
         return plain.update(x, state, *rest)
     out = launch_update(x, state, *rest)
     torch.autograd.graph.increment_version(state)
@@ -104,7 +104,7 @@ class _Eager(torch.autograd.Function):
 def conv(*inputs: Any) -> Sequence[torch.Tensor]:
     """`passes.forward`, by the cheapest way that still shows the call to whatever needs to see it."""
     tensors = inputs[:_TENSORS]
-    if is_plain(tensors[0]):
+    if goes_plain(tensors[0], "conv", "conv_backward"):
         return plain.forward(*inputs)
     recorded = needs_gradient(tensors)
     run: Callable[..., Any] = conv_op if is_observed(tensors) else _Eager.apply if recorded else passes.forward

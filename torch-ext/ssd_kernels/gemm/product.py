@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from ..runtime.launcher import address, launch
 from ..runtime.overrides import replaceable
 from . import plain, repeats
@@ -36,7 +36,7 @@ def product(
     tensors = a, b, bias, residual, row_counts, out
     signature, addresses, plan = repeats.look_up(tensors, options)
     if plan is None:
-        if is_plain(a):
+        if goes_plain(a, "gemm"):
             return plain.product(tensors, options)
         if signature is None:
             return _carry_out_once(tensors, options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from . import op, plain
 from .validation import checked
 
@@ -35,7 +35,7 @@ def layernorm_fn(
     """
     eps, group_size = checked(x, weight, bias, z, eps, group_size)
     options = eps, group_size, bool(norm_before_gate), bool(is_rms_norm)
-    if is_plain(x):
+    if goes_plain(x, "norm", "norm_backward"):
         return plain.norm(x, weight, bias, z, *options)
     if z is not None and z.dtype != x.dtype:  # float32 holds both, so the result is still rounded once
         return op.norm(x.float(), weight, bias, z.float(), *options).to(x.dtype)

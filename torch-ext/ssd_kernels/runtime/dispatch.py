@@ -7,8 +7,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from . import rehearsal
-from .device import Device
+from .device import Device, is_plain
 from .route import Route, TritonSource
 
 # By slot. Process-wide, because autograd runs a backward pass in threads of its own.
@@ -89,6 +91,19 @@ def unavailable(route: Route, device: Device, forced: bool) -> str | None:
 def is_forcing(*slots: str) -> bool:
     """Whether a route is forced for one of these slots, or with none named, for any."""
     return bool(_forced) and (not slots or any(slot in _forced for slot in slots))
+
+
+def goes_plain(tensor: torch.Tensor, *operations: str) -> bool:
+    """`is_plain`, for a call about to take that path in place of these operations' routes, so none may be forced."""
+    if not is_plain(tensor):
+        return False
+    for slot, route in list(_forced.items()):
+        if slot.partition(".")[0] in operations:
+            raise ValueError(
+                f"the forced route {route.name} cannot serve this call: its tensors are on the CPU, where plain "
+                "PyTorch runs; move them to a GPU, or start Python with TRITON_INTERPRET=1"
+            )
+    return True
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from ..runtime.launcher import address
 from ..runtime.tensors import ceil_div, padded
 from . import plain, routes
@@ -42,7 +42,7 @@ def backward(
 
     `d_last` is the gradient of the last state of each row, or of each sequence of `cu_seqlens`.
     """
-    if is_plain(x):
+    if goes_plain(x, "scan", "scan_backward"):
         tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
         return plain.backward(d_out, d_last, *tensors, softplus, dt_min, dt_max)
     options = (softplus, dt_min, dt_max, d_last is not None and len(d_last) > 1)

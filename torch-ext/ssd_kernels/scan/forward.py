@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from . import plain, routes
 from .problem import Operand, Problem, unpadded
 from .sweep import sweep
@@ -29,7 +29,7 @@ def forward(
     varlen_dtype: torch.dtype | None,
 ) -> list[torch.Tensor]:
     """`out`, then the final and the varlen states if they are asked for."""
-    if is_plain(x):
+    if goes_plain(x, "scan"):
         tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
         return plain.forward(*tensors, softplus, dt_min, dt_max, return_final, varlen_dtype)
     options = (softplus, dt_min, dt_max, varlen_dtype is not None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._ops import is_observed, needs_gradient
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from . import plain, repeats
 from .op import WithoutGradient, state_update_op
 from .update import update
@@ -54,7 +54,7 @@ def selective_state_update(
 
     tensors = checked(*given)
     inputs: tuple[Any, ...] = (*tensors, softplus)
-    if is_plain(state):
+    if goes_plain(state, "state_update"):
         return plain.update(*inputs)
     recorded = needs_gradient(tensors)
     if is_observed(tensors):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._ops import add_op_namespace_prefix, library, ops
-from ..runtime.device import is_plain
+from ..runtime.dispatch import goes_plain
 from ..runtime.overrides import SLOTS
 from ..scan.routes import FORWARD
 from . import plain
@@ -25,7 +25,7 @@ _KEPT = len(Pool._fields)
 
 def stream_scan(*arguments: Any) -> torch.Tensor:
     pool, inputs = Pool(*arguments[:_KEPT]), arguments[_KEPT:]
-    if not is_plain(inputs[0]) and not SLOTS[FORWARD].installed:
+    if not goes_plain(inputs[0], "stream") and not SLOTS[FORWARD].installed:
         return advance(pool, *inputs)
     x, dt, A, B, C, D, z, dt_bias, slots, cu_seqlens, _, softplus, *limit = inputs
     parameters = {"A": A, "D": D, "dt_bias": dt_bias, "dt_softplus": softplus, "dt_limit": limit}
