@@ -47,6 +47,7 @@ def update(state: torch.Tensor, x: torch.Tensor, *rest: Any) -> tuple[torch.Tens
     count = min(MAX_ROWS, MAX_OFFSET // (max(x.numel(), B.numel()) // batch))
     if batch <= count:
         return out, _launch(out, state, x, *rest)
+    count = max(count - count % 2, 1)  # a row of 16-bit quads may end half way between two aligned addresses
     for start in range(0, batch, count):
         rows = slice(start, start + count)
         pool, own_slots = (state[rows], None) if slots is None else (state, slots[rows])
