@@ -6,6 +6,7 @@ and otherwise in a subprocess under Triton's interpreter, where its other argume
 
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import traceback
@@ -80,6 +81,16 @@ def cpu():
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def libcuda(tmp_path_factory):
+    """A stand-in for the driver, which runs nothing. `libcuda.behind(k)` puts the bundle on it."""
+    from cuda_stand_in import Driver
+
+    if not shutil.which("cc") or torch.version.hip:
+        pytest.skip("needs a C compiler, and the torch-cuda variant")
+    return Driver(tmp_path_factory.mktemp("cuda"))
 
 
 @pytest.fixture

@@ -1,0 +1,85 @@
+"""The plans of the real route table, and the cases that only a GPU runs, here with kernels that do nothing.
+
+No result is judged. What is left is that each case asks for what its route admits, and launches it validly.
+"""
+
+import copy
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ssd_qualify.checks import SUITES, Options, plan, replay, run_case
+from ssd_qualify.checks.stream_session import Session
+from ssd_qualify.checks.trial import Trial
+
+OPS = ("conv", "conv_backward", "conv_update", "norm", "norm_backward", "state_update", "stream", "gemm")
+GEMM_STAGES = {"gemm.copy", "gemm.ends", "gemm.transpose"}
+MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_every_suite_has_cases_for_every_route_on_every_target(variants, suite):
+    for variant in variants.values():
+        for target in variant.manifest["targets"]:
+            routes = variant.routes_on(target)
+            cases = plan(routes, target, Options(suite))
+            assert {case.route for case in cases} == {route["name"] for route in routes}, target
+            assert len({case.id for case in cases}) == len(cases), target
+
+
+def checked(kernel, route):
+    """`kernel`, refusing values that break a promise made to the compiler."""
+
+    def pack(*values):
+        broken = [arg.name for arg, value in zip(route.args, values, strict=True) if is_misaligned(arg, value)]
+        assert not broken, f"{route.name} is given misaligned {broken}"
+        return kernel.pack(*values)
+
+    strict = copy.copy(kernel)
+    strict.pack = pack
+    return strict
+
+
+def is_misaligned(argument, value):
+    return argument.multiple_of > 1 and value % argument.multiple_of != 0
+
+
+def fits(grid):
+    return all(0 < size <= most for size, most in zip(grid, MAX_GRID, strict=True))
+
+
+@pytest.fixture
+def idle(libcuda, k, monkeypatch):
+    """The bundle on the stand-in, and a harness that expects nothing of results."""
+    for name in ("record", "expect_none", "_queue"):
+        monkeypatch.setattr(Trial, name, lambda *_, **__: None)
+    monkeypatch.setattr(replay, "capture", lambda call, device: (SimpleNamespace(replay=lambda: None), call()))
+    # A rewind is checked against lengths that only the kernels advance.
+    monkeypatch.setattr(k.StreamCache, "rewind", lambda *_: None)
+    monkeypatch.setattr(Session, "overdraw", lambda *_: None)
+    launcher = sys.modules[f"{k.__name__}.runtime.launcher"]
+    with libcuda.behind(k), monkeypatch.context() as inner:
+        load = launcher.load
+        inner.setattr(launcher, "load", lambda route, device: checked(load(route, device), route))
+        yield k
+
+
+def is_light(case):
+    """The others spend seconds of a CPU on their float64 oracle, or take gigabytes."""
+    return not case.exclusive and case.check != "norm_backward.strips"
+
+
+@pytest.mark.parametrize("suite", ["full", "quick", "sanitizer"])
+@pytest.mark.parametrize("op", OPS)
+def test_every_case_launches_its_route(idle, variants, op, suite):
+    routes = variants["cuda"].routes_on("sm_90a")
+    slots = {route["name"]: set(route["slots"]) for route in routes}
+    cases = filter(is_light, plan(routes, "sm_90a", Options(suite, (op,), repeat=1)))
+    cases = [case for case in cases if op != "gemm" or slots[case.route] & GEMM_STAGES]
+    with idle.record_launches() as launches:
+        outcomes = {case.id: run_case(idle, case, torch.device("cpu")) for case in cases}
+    assert launches
+    assert [launch for launch in launches if not fits(launch.grid)] == []
+    assert {name: outcome.message for name, outcome in outcomes.items() if outcome.status != "pass"} == {}
