@@ -149,18 +149,25 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Any, b: Any, bias: Any, residual: Any, call: tuple[Tensors, Plan, list[int]]) -> Any:
         tensors, plan, addresses = call
-        _save(ctx, tensors, plan.options)
         ctx.flattens = b.ndim == 2 != a.ndim
+        # Checkpointing compares what two runs save, and the other run may go through the operator, which saves rows.
+        if ctx.flattens and torch._C._autograd._top_saved_tensors_default_hooks(False):
+            with torch.enable_grad():
+                tensors = _flattened(a), *tensors[1:]
+        _save(ctx, tensors, plan.options)
         return repeats.carry_out(plan, addresses, None)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         if not ctx.flattens:
             return *_gradients(ctx, grad, *ctx.saved_tensors), None
-        (x, *others), lead = ctx.saved_tensors, grad.shape[:-1]
-        rows = None if x is None else x.reshape(math.prod(lead), x.shape[-1])
-        grad_x, *rest = _gradients(ctx, grad.reshape(math.prod(lead), grad.shape[-1]), rows, *others)
-        return None if grad_x is None else grad_x.view(*lead, grad_x.shape[1]), *rest, None
+        x, *others = ctx.saved_tensors
+        grad_x, *rest = _gradients(ctx, _flattened(grad), None if x is None else _flattened(x), *others)
+        return None if grad_x is None else grad_x.view(*grad.shape[:-1], grad_x.shape[1]), *rest, None
+
+
+def _flattened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 # Function.apply only adds what functorch needs, and a call under its transforms is observed.
