@@ -1,7 +1,8 @@
 """A remembered call is the call that it replaces, and never outlives what it was planned for."""
 
+import contextlib
+import functools
 import gc
-import shutil
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.gemm_calls import KINDS
-from cuda_stand_in import CONTEXT, Driver
+from cuda_stand_in import CONTEXT
 from gemm_cases import assert_same_bits, normal
 
 on_device = pytest.mark.on_device
@@ -105,6 +107,23 @@ def test_linear_has_the_operators_gradients(k, device, layout):
 
 
 @on_device
+@pytest.mark.parametrize("steered", ["forward", "backward"])
+def test_checkpointing_may_recompute_a_call_another_way(k, device, steered):
+    like = {"dtype": torch.float16, "device": device}
+    leaves = normal(1, 2, 3, 8, **like).requires_grad_(), normal(2, 8, 8, **like).requires_grad_()
+
+    def gradients(y):
+        first = torch.autograd.grad(y, leaves, y, create_graph=True)
+        return torch.cat([each.flatten() for each in (*first, *torch.autograd.grad(first[1].sum(), leaves[0]))])
+
+    with long_way(k) if steered == "forward" else contextlib.nullcontext():
+        y = checkpoint(k.linear, *leaves, use_reentrant=False)
+    with long_way(k) if steered == "backward" else contextlib.nullcontext():
+        found = gradients(y)
+    assert_same_bits(found, gradients(k.linear(*leaves)))
+
+
+@on_device
 def test_row_counts_are_read_anew_at_any_stride(k, device):
     like = {"dtype": torch.float16, "device": device}
     a, b = normal(1, 9, 8, **like), normal(2, 3, 8, 8, **like)
@@ -124,17 +143,10 @@ def test_no_tensor_is_kept_alive(k, device):
     assert [reference() for reference in references] == [None, None]
 
 
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    if not shutil.which("cc") or torch.version.hip:
-        pytest.skip("needs a C compiler, and the torch-cuda variant")
-    return Driver(tmp_path_factory.mktemp("cuda"))
-
-
 @pytest.fixture
-def driver(stand_in, k):
-    with stand_in.behind(k):
-        yield stand_in
+def driver(libcuda, k):
+    with libcuda.behind(k):
+        yield libcuda
 
 
 class Arena:
@@ -176,6 +188,22 @@ def test_a_known_call_follows_the_stream_and_enters_the_context_in_any_thread(k,
         with ThreadPoolExecutor(1) as pool:
             seen = driver.launches_of(lambda: pool.submit(k.gemm, a, a, op="nt", out=out).result())
         assert [(launch.stream, launch.context) for launch in seen] == [(driver.stream, CONTEXT)] * 2
+
+
+def test_a_call_that_overtakes_another_leaves_its_parameters_alone(k, driver):
+    a, outs = torch.ones(8, 8, dtype=torch.float16), torch.ones(2, 8, 8, dtype=torch.float16)
+    first, second = (functools.partial(k.gemm, a, a, out=out) for out in outs)
+    expected = [bytes(seen) for call in (second, first) for seen in driver.launches_of(call)]
+    launch = driver.library.cuLaunchKernel
+
+    def overtaken(*arguments):
+        driver.library.cuLaunchKernel = launch
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(second).result()
+        return launch(*arguments)
+
+    with mock.patch.object(driver.library, "cuLaunchKernel", overtaken):
+        assert [bytes(seen) for seen in driver.launches_of(first)] == expected and expected[0] != expected[1]
 
 
 def test_a_driver_error_is_raised_and_not_recorded(k, driver):

@@ -65,4 +65,9 @@ def _encoder(index: int, itemsize: int, layout: tuple[int, ...], box_rows: int) 
         return lambda address: _NO_MAP  # which the kernel never uses
     geometry = (columns, rows, batches), (stride * itemsize, step * itemsize), (128 // itemsize, box_rows, 1)
     # Layers of one shape share an encoder.
-    return functools.lru_cache(maxsize=256)(lambda address: encode_tensor_map(index, address, *geometry, itemsize))
+    return functools.partial(_recent_map, lambda address: encode_tensor_map(index, address, *geometry, itemsize))
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _recent_map(encode: Encoder, address: int) -> bytes:
+    return encode(address)

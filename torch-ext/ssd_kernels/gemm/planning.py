@@ -6,6 +6,7 @@ A plan holds no address. It depends on those of its tensors only through their a
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -39,6 +40,7 @@ class Plan:
         for size in self.sizes:
             self.offsets.append(self.room + -self.room % _WORKSPACE_ALIGNMENT)
             self.room = self.offsets[-1] + size
+        self.idle: list[Any] = []  # the steps as `repeats` prepared them, once for each call that ran at the same time
 
 
 def plan_of(tensors: Tensors, options: Options) -> Plan:

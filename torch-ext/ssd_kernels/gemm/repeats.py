@@ -1,13 +1,13 @@
 """Remembers calls, since the host's time is most of the time of a small product.
 
-A call with known shapes, layouts and options needs no checks and no planning. If its addresses are known too, as
-torch's allocator makes likely, its tensor maps and parameters are ready. No tensor is kept alive.
+A call with known shapes, layouts and options needs no checks and no planning, and of its parameters only the
+addresses and tensor maps are left to fill in. No tensor is kept alive.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -65,17 +65,30 @@ def remember(signature: Hashable, plan: Plan) -> Plan:
 
 
 def carry_out(plan: Plan, addresses: list[int], out: torch.Tensor | None) -> torch.Tensor:
+    """It completes `addresses`."""
     if out is None:
         out = torch.empty(plan.shape, dtype=plan.options.out_dtype, device=plan.place)
         addresses[OUT] = out.data_ptr()
-    workspace = torch.empty((plan.room,), dtype=torch.uint8, device=plan.place) if plan.room else None
-    base = 0 if workspace is None else workspace.data_ptr()
-    for start in _prepared(plan, current_stream(plan.device), base, *addresses):
-        start()
+    addresses.append(0)  # at NULL
+    if plan.room:
+        workspace = torch.empty((plan.room,), dtype=torch.uint8, device=plan.place)
+        base = workspace.data_ptr()
+        for offset in plan.offsets:
+            addresses.append(base + offset)
+    # The driver reads a buffer of parameters while other threads run, so a call takes its buffers for itself.
+    try:
+        prepared = plan.idle.pop()
+    except IndexError:
+        prepared = [
+            (prepare(step.route, plan.device, step.grid, step.scalars), step.maps, itemgetter(*step.places))
+            for step in plan.steps
+        ]
+    stream = current_stream(plan.device)
+    for run, maps, pointers in prepared:
+        if maps:  # of a, b and the result; a loop would cost more than the look-ups
+            (left, a), (right, b), (result, c) = maps
+            run(stream, (left(addresses[a]), right(addresses[b]), result(addresses[c]), *pointers(addresses)))
+        else:
+            run(stream, pointers(addresses))
+    plan.idle.append(prepared)
     return out
-
-
-@functools.lru_cache(maxsize=2 * _CAPACITY)
-def _prepared(plan: Plan, stream: int, base: int, *given: int) -> list[Callable[[], None]]:
-    addresses = [*given, 0, *[base + offset for offset in plan.offsets]]
-    return [prepare(step.route, plan.device, step.grid, stream, step.values(addresses)) for step in plan.steps]

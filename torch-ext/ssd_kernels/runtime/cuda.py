@@ -71,23 +71,31 @@ class CudaFunction:
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED, code.shared)
 
     def launch(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> None:
-        self._start(self._arguments(grid, stream, parameters))
+        self._start(self._arguments(grid, c_void_p(stream), parameters), _Address())
 
-    def prepare(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> Callable[[], None]:
-        """`launch`, to be made any number of times and from any thread."""
-        return functools.partial(self._start, self._arguments(grid, stream, parameters))
+    def prepare(self, grid: tuple[int, int, int], parameters: ctypes.Array[Any]) -> Callable[[int], None]:
+        """`launch` on a given stream, of what `parameters` then holds. One thread at a time may make it."""
+        handle, current = c_void_p(), _Address()
+        arguments, start = self._arguments(grid, handle, ctypes.cast(parameters, c_char_p)), self._start
 
-    def _arguments(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> tuple[Any, ...]:
+        def launch(stream: int) -> None:
+            handle.value = stream
+            start(arguments, current)
+
+        return launch
+
+    def _arguments(self, grid: tuple[int, int, int], stream: c_void_p, parameters: bytes | c_char_p) -> tuple[Any, ...]:
         extra = _Extra(_BUFFER_POINTER, parameters, _BUFFER_SIZE, self._size_address, _END)
         # Declared argument types would cost more than the rest of a launch. Plain integers pass as 32 bits.
-        return self._handle, *grid, self._threads, 1, 1, self._shared, c_void_p(stream), None, extra
+        return self._handle, *grid, self._threads, 1, 1, self._shared, stream, None, extra
 
-    def _start(self, arguments: tuple[Any, ...]) -> None:
-        library, current = self._library, _Address()
+    def _start(self, arguments: tuple[Any, ...], current: Any) -> None:
+        """`current` is room for the thread's context."""
+        library = self._library
         library.cuCtxGetCurrent(current)
         if current[0] != self._context_address:  # another device's, or none in a new thread
             with _entered(self._context):
-                return self._start(arguments)
+                return self._start(arguments, current)
         status = library.cuLaunchKernel(*arguments)
         if status:
             _check(library, "cuLaunchKernel", status)

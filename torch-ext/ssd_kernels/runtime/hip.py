@@ -87,9 +87,9 @@ class HipFunction:
             (_captured if capturing.value else _recent).append((buffer, extra))
             _call("hipModuleLaunchKernel", self._handle, *grid, code.threads, 1, 1, code.shared, stream, None, extra)
 
-    def prepare(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> Callable[[], None]:
-        """`launch`, to be made any number of times and from any thread."""
-        return functools.partial(self.launch, grid, stream, parameters)
+    def prepare(self, grid: tuple[int, int, int], parameters: ctypes.Array[Any]) -> Callable[[int], None]:
+        """`launch` on a given stream, of a copy of what `parameters` then holds."""
+        return lambda stream: self.launch(grid, stream, bytes(parameters))
 
     def resources(self) -> dict[str, Any]:
         """What the driver says of the loaded function. It cannot be asked for parameter offsets."""

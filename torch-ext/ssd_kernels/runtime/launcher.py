@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import warnings
@@ -99,18 +100,23 @@ def current_stream(device: Device) -> int:
     return 0 if device.target is None else torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def prepare(
-    route: Route, device: Device, grid: tuple[int, int, int], stream: int, values: Sequence[Any]
-) -> Callable[[], None]:
-    """`launch` with its parameters packed, to be made whenever `stream` is current and nothing is rehearsed."""
-    if device.target is None:
-        return functools.partial(launch, route, device, grid, *values)
-    kernel, target = load(route, device), device.target.name
-    start = kernel.function.prepare(grid, stream, kernel.pack(*values))
+def prepare(route: Route, device: Device, grid: tuple[int, int, int], last: Sequence[Any]) -> Callable[..., None]:
+    """`launch` with its `last` values packed. The result takes `current_stream` and the values before those.
 
-    def run() -> None:
-        start()
+    It has one buffer for parameters, so it serves one call at a time. It must not be made in a rehearsal.
+    """
+    if device.target is None:
+        return lambda stream, first: launch(route, device, grid, *first, *last)
+    kernel, count = load(route, device), len(route.args) - len(last)
+    parameters = ctypes.create_string_buffer(abi.packer(kernel.layout[count:], len(last)).pack(*last))
+    fill = functools.partial(abi.packer(kernel.layout[:count], count).pack_into, parameters, 0)
+    start = kernel.function.prepare(grid, parameters)
+    entry = Launch(route.name, device.target.name, device.origin, kernel.sha256, grid)
+
+    def run(stream: int, first: tuple[Any, ...]) -> None:
+        fill(*first)
+        start(stream)
         if _records:
-            note(Launch(route.name, target, device.origin, kernel.sha256, grid))
+            note(entry)
 
     return run
