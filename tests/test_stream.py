@@ -1,6 +1,7 @@
 """The streaming cache's public methods. The harness covers its kernels' shapes and boundaries."""
 
 import math
+import pickle
 import random
 
 import pytest
@@ -177,6 +178,55 @@ def test_a_cache_made_in_inference_mode_works_outside_it(cpu):
     assert cache.lengths().tolist() == [0, 0, 0]
 
 
+def test_a_cache_needs_no_convolution(cpu):
+    layer, cache = (
+        Layer(cpu, "cpu"),
+        cpu.StreamCache(3, HEADS, HEADDIM, GROUPS, DSTATE, dtype=torch.float32, device="cpu"),
+    )
+    scan_with(layer, cache, [0, 1], batch=2)
+    cache.copy([0], [2])
+    cache.reset([0])
+    cache.rewind([1], 0)
+    assert cache.lengths().tolist() == [0, 4, 4]
+
+
+def test_a_pickled_cache_goes_on_as_the_original_does(cpu):
+    layer, cache = Layer(cpu, "cpu"), make_cache(cpu, "cpu", window=2)
+    first, second, third = (layer.tokens(count) for count in (66, 5, 2))
+    layer.feed(cache, first, [0])
+    results = []
+    for each in (pickle.loads(pickle.dumps(cache)), cache):
+        layer.feed(each, second, [0])
+        each.rewind([0], 2)
+        results.append(layer.feed(each, third, [0]))
+    assert all(map(torch.equal, *results))
+
+
+def test_torchs_default_device_does_not_matter(cpu):
+    layer, cache = Layer(cpu, "cpu"), make_cache(cpu, "cpu", window=2)
+    tokens = layer.tokens(3, batch=2)
+    with torch.device("meta"):
+        layer.feed(cache, tokens, [0, 1])
+        cache.rewind([0], 1)
+        cache.reset([1])
+        assert cache.lengths().tolist() == [2, 0, 0]
+
+
+@pytest.mark.gpu
+def test_only_rewind_and_state_wait_for_the_gpu(k, device):
+    layer, cache = Layer(k, device, torch.bfloat16), make_cache(k, device, dtype=torch.bfloat16)
+    tokens = layer.tokens(70)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer.feed(cache, tokens, [0, 1], [0, 1, 70])
+        cache.copy([1], [2])
+        cache.reset([1])
+        lengths = cache.lengths()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert lengths.tolist() == [1, 0, 69]
+
+
 def scan_with(layer, cache, slots, cu_seqlens=None, batch=1, **changes):
     *scanned, _ = layer.tokens(4, batch).items()
     cache.scan(**{**dict(scanned), **layer.parameters, **changes}, slots=slots, cu_seqlens=cu_seqlens)
@@ -205,6 +255,7 @@ REFUSALS = {
     "sources has 2 entries": lambda layer, cache: cache.copy([0, 1], [2]),
     "slots holds -1": lambda layer, cache: cache.reset([0, -1]),
     "window is 65": lambda layer, cache: make_cache(layer.k, "cpu", window=65),
+    "conv_width is 9": lambda layer, cache: type(cache)(1, 1, 1, 1, 1, dtype=cache.dtype, device="cpu", conv_width=9),
     "dtype is torch.float64": lambda layer, cache: make_cache(layer.k, "cpu", dtype=torch.float64),
 }
 

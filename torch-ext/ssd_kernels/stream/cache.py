@@ -8,6 +8,8 @@ import torch
 
 from .._ops import is_observed, needs_gradient
 from ..conv.api import causal_conv1d_update
+from ..conv.routes import MAX_WIDTH
+from ..conv.validation import MAX_DIM
 from ..runtime.device import require_gpu
 from ..runtime.tensors import DTYPE_NAMES, check_rank, check_shape, check_tensor
 from ..scan.routes import BLOCK, MAX_DSTATE
@@ -30,7 +32,7 @@ class StreamCache:
 
     Args:
         dtype: of x, B, C and z.
-        conv_width: of the convolution's kernel, or 0 for a cache without `conv`.
+        conv_width: of the convolution's kernel, up to 8, or 0 for a cache without `conv`.
         conv_channels: the default is heads·headdim + 2·groups·dstate.
         window: how far `rewind` can go back, from 0 to 64 tokens.
     """
@@ -55,9 +57,9 @@ class StreamCache:
         self.groups = checked_size("groups", groups, 1, heads)
         self.dstate = checked_size("dstate", dstate, 1, MAX_DSTATE)
         self.window = checked_size("window", window, 0, MAX_WINDOW)
-        self.conv_width = checked_size("conv_width", conv_width, 0, _MAX_SIZE)
+        self.conv_width = checked_size("conv_width", conv_width, 0, MAX_WIDTH)
         channels = heads * headdim + 2 * groups * dstate if conv_channels is None else conv_channels
-        self.conv_channels = checked_size("conv_channels", channels, 1, _MAX_SIZE)
+        self.conv_channels = checked_size("conv_channels", channels, 1, MAX_DIM if conv_width else _MAX_SIZE)
         if heads % groups:
             raise ValueError(f"groups is {groups}, which does not divide the {heads} heads")
         if dtype not in DTYPE_NAMES:
@@ -70,9 +72,13 @@ class StreamCache:
         with torch.inference_mode(False):  # or it could be changed only in that mode
             sizes = self.slots, self.heads, self.headdim, self.groups, self.dstate, self.window
             self._pool = allocate(*sizes, dtype, self.device)
-            # The convolution's inputs, newest last.
-            self._inputs = torch.empty((slots, history, self.conv_channels), dtype=dtype, device=self.device).zero_()
-            self._conv_state = self._inputs.transpose(1, 2)
+            inputs = torch.empty((self.slots, history, self.conv_channels), dtype=dtype, device=self.device)
+            self._conv_state = inputs.zero_().transpose(1, 2)
+
+    @property
+    def _inputs(self) -> torch.Tensor:
+        """The convolution's, as (slots, tokens, channels), newest last. Pickling would part a view that was kept."""
+        return self._conv_state.transpose(1, 2)
 
     @property
     def nbytes(self) -> int:
@@ -147,14 +153,17 @@ class StreamCache:
 
     def lengths(self) -> torch.Tensor:
         """How many tokens each slot has scanned, on the device."""
-        mark = Mark(*self._pool.marks[:, 0].long().unbind(1))  # type: ignore[arg-type]
-        return torch.as_tensor(mark.blocks * BLOCK + mark.held)
+        fields = dict(zip(Mark._fields, self._pool.marks[:, 0].long().unbind(1)))
+        return fields["blocks"] * BLOCK + fields["held"]
 
     def reset(self, slots: Integers | None = None) -> None:
         """Empties these slots, or all."""
-        index = slice(None) if slots is None else self._index("slots", slots)
-        self._pool.marks[index] = 0
-        self._inputs[index] = 0
+        index = None if slots is None else self._index("slots", slots)
+        for tensor in (self._pool.marks, self._inputs):
+            if index is None:
+                tensor.zero_()
+            else:
+                tensor.index_fill_(0, index, 0)  # an assignment would wait while its 0 is copied to the GPU
 
     def copy(self, sources: Integers, destinations: Integers) -> None:
         """Each destination becomes what its source was before the call. One source may serve them all."""

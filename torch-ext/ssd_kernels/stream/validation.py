@@ -44,7 +44,7 @@ def checked_slots(name: str, values: Any, count: int, *, distinct: bool = False,
 def checked_pieces(
     slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None, int]:
-    """Slots and offsets on x's device, and a bound on a piece's length. Values are checked unless on a GPU already."""
+    """Slots and offsets on x's device, and a bound on a piece's length. Values are checked unless a tensor there."""
     batch, length = x.shape[:2]
     longest = length
     if _is_resident("slots", slots, x):
@@ -74,6 +74,7 @@ def checked_pieces(
 
 
 def _is_resident(name: str, value: Any, x: torch.Tensor) -> bool:
+    """Whether these are integers on x's device. A tensor on another GPU, or of floats, is refused."""
     if not isinstance(value, torch.Tensor) or (value.is_cpu and not x.is_cpu):
         return False
     check_tensor(name, value, x.device)
@@ -84,4 +85,4 @@ def _is_resident(name: str, value: Any, x: torch.Tensor) -> bool:
 def to_device(values: list[int], device: torch.device, name: str) -> torch.Tensor:
     if device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"{name} is on the host, which a CUDA graph cannot capture; give a tensor on {device}")
-    return torch.tensor(values, dtype=torch.int64).to(device, non_blocking=True)
+    return torch.tensor(values, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
