@@ -155,6 +155,13 @@ def test_a_frozen_projection_saves_its_product_and_changes_no_other_gradient(k, 
 
 
 @pytest.mark.on_device
+def test_the_output_may_be_changed_in_place(k, device):
+    given, call = leaves(device, length=2, without=LEAST), mixer(k, return_final_states=False)
+    gradients = [torch.autograd.grad(out.sum(), given["zxbcdt"])[0] for out in (call(given).mul_(2), 2 * call(given))]
+    assert_same_bits(*gradients)
+
+
+@pytest.mark.on_device
 @pytest.mark.parametrize("sizes", ({"length": 0}, {"batch": 0}))
 def test_no_tokens(k, device, sizes):
     given = leaves(device, mlp=1, **sizes)

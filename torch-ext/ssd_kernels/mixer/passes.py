@@ -17,6 +17,7 @@ from ..scan import op as scan
 from .call import DIFFERENTIABLE, Call, gated_mlp
 
 Gradients = dict[str, Any]  # by the name of a Call's field
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def forward(*arguments: Any) -> list[torch.Tensor]:
@@ -25,7 +26,8 @@ def forward(*arguments: Any) -> list[torch.Tensor]:
     mlp, z, mixed, dt = call.split(call.zxbcdt)
     options = (True, call.dt_min, call.dt_max, call.return_final, None)
     scanned, *final = scan.forward(*call.scan_inputs(z, _convolved(call, mixed), dt), *options)
-    out = scanned = scanned.flatten(2)
+    # Autograd forbids changing in place a view that a custom function returns, and nothing else holds this memory.
+    out = scanned = _unsafe_view(scanned, z.shape)
     if call.norm_weight is not None:
         out, normed = _begin_hidden(call, mlp)
         norm.forward(scanned, *_norm_arguments(call, z), out=normed)
