@@ -104,6 +104,12 @@ def test_the_cpu_variant(cpu, behaviour):
     behaviour(cpu, torch.device("cpu"))
 
 
+def test_explain_finds_no_route_in_the_cpu_variant(cpu):
+    given = inputs()
+    assert cpu.explain(cpu.selective_state_update, **given, state_batch_indices=torch.tensor([1, -1])) == []
+    assert torch.equal(given["state"], inputs()["state"])
+
+
 def test_the_cpu_variant_has_gradients(cpu):
     given = inputs()
     given["A"] = given["A"][..., :1].expand_as(given["A"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import silu, softplus
 
+from ..explanation import is_explaining
 from .validation import with_heads
 
 
@@ -34,6 +35,8 @@ def update(
     if slots is None:
         old = pool[:batch].to(torch.float32, copy=torch.is_grad_enabled())  # autograd may keep it
     else:
+        if not torch.compiler.is_compiling() and is_explaining():  # a mask would hold no values
+            return x.new_empty((batch, *state.shape[1:-1]))
         served = (slots >= 0) & (slots < pool.shape[0])
         taken = slots[served].long()
         old = value.new_zeros(batch, *pool.shape[1:])
