@@ -221,10 +221,34 @@ def test_a_subclass_and_a_wrapped_forward_are_switched(k, device):
     assert launches and type(k.switch_back(mixer)) is Doubled
 
 
-def test_training_still_calls_an_adapter_on_the_projection(cpu):
+class Halved(torch.Tensor):
+    """A weight that is stored at half its value, as a quantiser's is scaled."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.linear:
+            return super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(args[0], 2 * args[1], *args[2:])
+
+
+def hook(linear):
+    linear.register_forward_hook(lambda module, given, result: 2 * result)
+
+
+def patch(linear):
+    linear.forward = lambda hidden: 2 * type(linear).forward(linear, hidden)
+
+
+def quantise(linear):
+    linear.weight = torch.nn.Parameter(linear.weight.detach().as_subclass(Halved))
+
+
+@pytest.mark.parametrize("adapt", (hook, patch, quantise))
+def test_training_still_calls_an_adapter_on_the_projection(cpu, adapt):
     (plain, model), batch = with_twin(cpu, small_model("mamba2", CPU)), padded_batch(CPU, 8)
     for each in (plain, model):
-        mixers(each)[0].out_proj.register_forward_hook(lambda module, given, result: 2 * result)
+        adapt(mixers(each)[0].out_proj)
     assert_agree(trained(model, *batch), trained(plain, *batch))
 
 

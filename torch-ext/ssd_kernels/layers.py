@@ -50,7 +50,7 @@ class causal_conv1d_fn(nn.Module):
 
 
 class causal_conv1d_update(nn.Module):
-    # It records no gradient, like causal_conv1d's. To say so would only make `kernelize` refuse a model in training.
+    # A backward pass through it raises. To say so here would make `kernelize` refuse every model in training.
     can_torch_compile = has_backward = True
 
     def forward(

@@ -142,9 +142,12 @@ def _fused(*args: Any, ssd_caller: tuple[Any, torch.Tensor | None], **kwargs: An
 
 
 def _is_bare(module: nn.Module, cls: type) -> bool:
-    """Whether to use the module's weights is as good as to call it."""
+    """Whether to use the module's weights is as good as to call it. Some quantisers change only the weight's class."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is cls and not hooked and not hasattr(module, "_hf_hook")
+    patched = "forward" in vars(module) and not _is_own_forward(module, module.forward)
+    if type(module) is not cls or hooked or patched or hasattr(module, "_hf_hook"):
+        return False
+    return type(module.weight) in (nn.Parameter, torch.Tensor)
 
 
 def _with_our_functions(forward: Any) -> FunctionType:
