@@ -86,7 +86,7 @@ FAULTS = (
           "tl.where(j < width, ", "tl.where(j < columns, ",
           "gemm.copying", "got nan"),
     Fault("workspaces that overlap in a remembered call", "gemm/repeats.py",
-          "base + offset for", "base for",
+          "append(base + offset)", "append(base)",
           "gemm.remembered", "differs in a remembered call"),
     Fault("a transposition that drops a line", TRANSPOSE,
           "(i < lines))", "(i < lines - 1))",
