@@ -18,12 +18,10 @@ from ._ops import is_observed, needs_gradient
 from .explanation import is_explaining
 from .runtime.device import is_plain, overridden
 from .runtime.ranks import Ranks
-from .runtime.tensors import ceil_div, padded
 from .scan import op
-from .scan.problem import Operand, Problem
-from .scan.routes import CHUNK, REVERSED
-from .scan.sweep import sweep
-from .scan.validation import check_tensors, checked_limits, in_dtype_of
+from .scan.backward import initial_gradient
+from .scan.problem import Problem
+from .scan.validation import check_chunk_size, check_tensors, checked_limits, in_dtype_of
 
 
 class _Piece(NamedTuple):
@@ -96,8 +94,7 @@ def context_parallel_scan(
             raise ValueError("cu_seqlens is given, but cannot span ranks; pass this rank's piece of seq_idx instead")
         check_tensors(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, None)
         ranks.check_device("x", x)
-        if not hasattr(chunk_size, "__index__") or chunk_size < 1:
-            raise ValueError(f"chunk_size is {chunk_size!r}, but must be a positive integer")
+        check_chunk_size(chunk_size)
         B, C, z = in_dtype_of(x, "B", B), in_dtype_of(x, "C", C), None if z is None else in_dtype_of(x, "z", z)
         tensors = x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, None
         piece = _Piece(*tensors, bool(dt_softplus), *checked_limits(dt_limit))
@@ -197,13 +194,8 @@ def _own_gradient(d_out: torch.Tensor, piece: _Piece) -> torch.Tensor:
     piece = piece._replace(D=None, z=None)
     if is_plain(d_out) or overridden or piece.is_observed_with(d_out):
         return _gradients(d_out, None, piece)[-1]
-    # On the stock kernels, that takes only the reversed sweep of the backward pass.
     x, dt, A, B, C = piece[:5]
-    problem = Problem(x, dt, A, B, None, *piece[7:], per_sequence=False)
-    windows, gradient = max(ceil_div(problem.tokens, CHUNK) - 1, 1), problem.empty_states(len(x), torch.float32)
-    dx, inner = problem.empty_like_x(), problem.empty(windows, x.shape[2], padded(x.shape[3]), padded(B.shape[3]))
-    sweep(problem, REVERSED, Operand(d_out), Operand(C), Operand(B), out=dx, final=gradient, checkpoints=inner)
-    return gradient
+    return initial_gradient(Problem(x, dt, A, B, None, *piece[7:], per_sequence=False), d_out, B, C)
 
 
 class _Scan(torch.autograd.Function):

@@ -6,7 +6,7 @@ import torch
 
 from ..runtime.tensors import DTYPE_NAMES
 from .op import scan
-from .validation import check_tensors, checked_limits, in_dtype_of
+from .validation import check_chunk_size, check_tensors, checked_limits, in_dtype_of
 
 
 def mamba_chunk_scan_combined(
@@ -54,8 +54,7 @@ def mamba_chunk_scan_combined(
     check_tensors(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
     B, C, z = in_dtype_of(x, "B", B), in_dtype_of(x, "C", C), None if z is None else in_dtype_of(x, "z", z)
     dt_min, dt_max = checked_limits(dt_limit)
-    if not hasattr(chunk_size, "__index__") or chunk_size < 1:
-        raise ValueError(f"chunk_size is {chunk_size!r}, but must be a positive integer")
+    check_chunk_size(chunk_size)
     if state_dtype is not None and state_dtype not in DTYPE_NAMES:
         raise ValueError(f"state_dtype is {state_dtype!r}, but must be float32, bfloat16 or float16")
     if return_varlen_states and cu_seqlens is None:

@@ -55,13 +55,7 @@ def backward(
             sweep(problem, routes.FORWARD, values, keys, queries, out=dz, initial=initial_states)
         dy, dD = _through_gate(problem, values, dy, z, dz)
 
-    shape = (
-        max(ceil_div(problem.tokens, CHUNK) - 1, 1),
-        problem.heads,
-        padded(problem.headdim),
-        padded(problem.dstate),
-    )
-    states, d_states, dx = problem.empty(*shape), problem.empty(*shape), problem.empty_like_x()
+    states, d_states, dx = _empty_checkpoints(problem), _empty_checkpoints(problem), problem.empty_like_x()
     d_initial = None if initial_states is None else problem.empty_states(initial_states.shape[0], torch.float32)
     sweep(problem, routes.STATES, values, keys, queries, initial=initial_states, checkpoints=states)
     sweep(problem, routes.REVERSED, dy, queries, keys, out=dx, initial=d_last, final=d_initial, checkpoints=d_states)
@@ -82,6 +76,20 @@ def backward(
         (initial_states, d_initial),
     )
     return [gradient.to(of.dtype) for of, gradient in gradients if of is not None and gradient is not None]
+
+
+def initial_gradient(problem: Problem, dy: torch.Tensor, B: torch.Tensor, C: torch.Tensor) -> torch.Tensor:
+    """Of each row's initial state, from that of the output before its gate. It takes only the reversed sweep."""
+    gradient = problem.empty_states(problem.batch, torch.float32)
+    dx, inner = problem.empty_like_x(), _empty_checkpoints(problem)
+    sweep(problem, routes.REVERSED, Operand(dy), Operand(C), Operand(B), out=dx, final=gradient, checkpoints=inner)
+    return gradient
+
+
+def _empty_checkpoints(problem: Problem) -> torch.Tensor:
+    """Room for a state at each edge between two chunks."""
+    edges = max(ceil_div(problem.tokens, CHUNK) - 1, 1)
+    return problem.empty(edges, problem.heads, padded(problem.headdim), padded(problem.dstate))
 
 
 def _through_gate(

@@ -93,6 +93,11 @@ def in_dtype_of(x: torch.Tensor, name: str, tensor: torch.Tensor) -> torch.Tenso
     return tensor.to(x.dtype)
 
 
+def check_chunk_size(chunk_size: int) -> None:
+    if not hasattr(chunk_size, "__index__") or chunk_size < 1:
+        raise ValueError(f"chunk_size is {chunk_size!r}, but must be a positive integer")
+
+
 def checked_limits(dt_limit: tuple[float, float]) -> tuple[float, float]:
     """The limits as float32 can hold them."""
     try:
