@@ -106,12 +106,13 @@ def main() -> int:
     if min(given.steps, given.length) < 1:
         options.error("--steps and --length must be at least 1")
     if given.device.type == "cuda" and not torch.cuda.is_available():
-        options.error("this needs a GPU that torch can use")
+        options.error("this needs a GPU that torch can use, or --device cpu")
     # The scan is always deterministic. These two lines are for the rest of the model.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
 
-    variant = given.bundle / ("torch-rocm" if torch.version.hip else "torch-cuda")
+    backend = "cpu" if given.device.type == "cpu" else "rocm" if torch.version.hip else "cuda"
+    variant = given.bundle / f"torch-{backend}"
     if not variant.is_dir():
         options.error(f"there is no {variant}; run `make build`")
     scan = kernels.get_local_kernel(variant).mamba_chunk_scan_combined

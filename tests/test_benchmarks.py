@@ -124,6 +124,13 @@ def test_exact_steps_are_timed_by_their_position(cpu, monkeypatch):
     assert times["by_position"] == pytest.approx(range(64)) and times["us"] == pytest.approx(31.5)
 
 
+def test_the_training_example_runs_on_a_cpu(bundle_path):
+    example = Path(__file__).parent.parent / "examples/train_small_mamba2.py"
+    command = [sys.executable, example, bundle_path, "--device", "cpu", "--steps", "2", "--length", "8"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "identical" in done.stdout, done.stdout + done.stderr
+
+
 def test_the_serving_example_gives_the_bits_of_the_training_pass(bundle_path):
     example = Path(__file__).parent.parent / "examples/serve_with_stream_cache.py"
     done = subprocess.run([sys.executable, example, bundle_path], capture_output=True, text=True, check=False)

@@ -67,6 +67,11 @@ def test_out_may_be_an_input_but_may_not_overlap_itself(cpu):
         cpu.gemm(a, a, out=a.as_strided((5, 5), (1, 1)))
 
 
+def test_a_stray_tensor_is_not_sent_to_a_gpu(cpu):
+    with pytest.raises(ValueError, match="b is on meta, but must be on the device of the other inputs, cpu"):
+        cpu.gemm(torch.ones(2, 2), torch.ones(2, 2, device="meta"))
+
+
 def test_it_compiles_whole_and_explains_no_route(cpu):
     x, weight = normal(1, 2, 3, 4), normal(2, 5, 4).requires_grad_()
     compiled = torch.compile(cpu.linear, fullgraph=True, backend="aot_eager")

@@ -20,7 +20,8 @@ def check_tensor(name: str, value: object, device: torch.device | None = None) -
     if value.layout is not torch.strided:
         raise ValueError(f"{name} has layout {value.layout}, but must be a dense tensor")
     if device is not None and value.device != device:
-        raise ValueError(f"{name} is on {value.device}, but must be on the CUDA/HIP GPU of the other inputs, {device}")
+        place = "CUDA/HIP GPU" if device.type == "cuda" else "device"
+        raise ValueError(f"{name} is on {value.device}, but must be on the {place} of the other inputs, {device}")
 
 
 def check_float(name: str, tensor: torch.Tensor) -> None:
