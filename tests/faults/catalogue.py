@@ -103,7 +103,7 @@ FAULTS = (
     Fault("an input overwritten", "scan/forward.py",
           "    return [", "    x.zero_()\n    return [",
           "scan.lengths", "input x"),
-    Fault("state leaking across sequences", SPANS,
+    Fault("state leaking across sequences", "runtime/triton_math.py",
           "return single.to(tl.int64) + double", "return (single.to(tl.int64) + double) // 2",
           "scan.independence", "the same sequence among others"),
     Fault("another sequence's initial state", SPANS,
