@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
+from ..runtime.tensors import checked_integer
 from .op import conv, conv_update
-from .validation import check_conv, check_update, is_silu
+from .validation import MAX_DILATION, check_conv, check_update, is_silu
 
 
 def causal_conv1d_fn(
@@ -38,6 +39,7 @@ def causal_conv1d_fn(
     """
     silu, return_final = is_silu(activation), bool(return_final_states)
     target = final_states_out if return_final else None
+    dilation = checked_integer("dilation", dilation, 1, MAX_DILATION)
     check_conv(x, weight, bias, seq_idx, initial_states, target, dilation)
     initial = None if initial_states is None else initial_states.mT
     if initial is not None and target is not None and torch.is_grad_enabled():

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.abi import KINDS
-from ..runtime.triton_math import LOG2_E, given, kind_of, load_any, narrow, store_any, widen
+from ..runtime.triton_math import given, kind_of, load_any, narrow, quick_sigmoid, store_any, widen
 from . import routes
 
 X_KIND = tl.constexpr(routes.X_KIND)
@@ -208,19 +208,12 @@ def convolve(
 
 
 @triton.jit
-def _sigmoid(pre: tl.tensor) -> tl.tensor:
-    """A division would double the instructions of an element, and memory leaves time for few."""
-    root = tl.rsqrt(1.0 + tl.exp2(pre * -LOG2_E))
-    return root * root
-
-
-@triton.jit
 def activate(pre: tl.tensor, flags: tl.tensor) -> tl.tensor:
-    return tl.where((flags & SILU) != 0, pre * _sigmoid(pre), pre)
+    return tl.where((flags & SILU) != 0, pre * quick_sigmoid(pre), pre)
 
 
 @triton.jit
 def through_activation(d_out: tl.tensor, pre: tl.tensor, flags: tl.tensor) -> tl.tensor:
     """The gradient of pre."""
-    opened = _sigmoid(pre)
+    opened = quick_sigmoid(pre)
     return tl.where((flags & SILU) != 0, d_out * opened * tl.fma(pre, 1.0 - opened, 1.0), d_out)

@@ -79,8 +79,6 @@ def check_conv(
     check_rank("x", x, 3, "(batch, dim, length)")
     (batch, dim, length), device = x.shape, x.device
     width = _check_filter(weight, bias, dim, device)
-    if not isinstance(dilation, int) or not 1 <= dilation <= MAX_DILATION:
-        raise ValueError(f"dilation is {dilation!r}, but must be an int from 1 to {MAX_DILATION}")
     _check_size("x, with its halo,", batch * (length + width * dilation), dim)
     if seq_idx is not None:
         _check_list("seq_idx", seq_idx, device, "(batch, length)", batch, length)

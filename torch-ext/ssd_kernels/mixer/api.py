@@ -6,10 +6,11 @@ import torch
 
 from ..conv.validation import is_silu
 from ..runtime.device import is_plain
+from ..runtime.tensors import checked_integer
 from ..scan.validation import checked_limits
 from . import op, plain
 from .call import Call
-from .validation import check_shapes, check_types, checked_count, checked_eps, checked_headdim, checked_projection
+from .validation import check_shapes, check_types, checked_eps, checked_headdim, checked_projection
 
 
 def mamba_split_conv1d_scan_combined(
@@ -70,10 +71,10 @@ def mamba_split_conv1d_scan_combined(
             "outproj_bias": outproj_bias,
         },
     )
-    checked_count("chunk_size", chunk_size)
+    checked_integer("chunk_size", chunk_size, 1)
     projection = checked_projection(zxbcdt, outproj_weight, outproj_bias)
     tensors = zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight, *projection
-    sizes = checked_headdim(headdim, D), checked_count("ngroups", ngroups)
+    sizes = checked_headdim(headdim, D), checked_integer("ngroups", ngroups, 1)
     eps = 0.0 if rmsnorm_weight is None else checked_eps(rmsnorm_eps)
     options = *sizes, is_silu(activation), *checked_limits(dt_limit), eps, bool(norm_before_gate)
     fields = *tensors, seq_idx, mask, *options, bool(return_final_states)

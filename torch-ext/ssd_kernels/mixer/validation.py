@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import operator
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..conv.routes import MAX_WIDTH
 from ..conv.validation import check_conv
 from ..norm import validation as norm
 from ..runtime.device import require_gpu
-from ..runtime.tensors import check_float, check_rank, check_shape, check_tensor
+from ..runtime.tensors import check_float, check_rank, check_shape, check_tensor, checked_integer
 from ..scan.routes import MAX_DSTATE
 from ..scan.validation import check_tensors
 from .call import Call
@@ -30,18 +29,12 @@ def check_types(zxbcdt: torch.Tensor, required: dict[str, Any], optional: dict[s
             check_float(name, tensor)
 
 
-def checked_count(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} is {value!r}, but must be a positive integer")
-    return operator.index(value)
-
-
 def checked_headdim(headdim: int | None, D: torch.Tensor | None) -> int:
     if headdim is not None:
-        return checked_count("headdim", headdim)
+        return checked_integer("headdim", headdim, 1)
     if D is None or D.dim() != 2:
         raise ValueError("headdim is None, but must be given unless D has the shape (heads, headdim)")
-    return checked_count("D's headdim", D.shape[1])
+    return checked_integer("D's headdim", D.shape[1], 1)
 
 
 def checked_eps(eps: float) -> float:

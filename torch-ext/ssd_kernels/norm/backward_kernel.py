@@ -11,7 +11,7 @@ A lane walks a strip: every `strips`th row. d_weight and d_bias, (strips, groups
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import given, kind_of, widen
+from ..runtime.triton_math import given, kind_of, quick_sigmoid, widen
 from . import tile_kernel as tile
 from .tile_kernel import CENTRED, CHUNK, DRIFT, GATE_FIRST, GATE_LAST, PROJECTION, WEIGHT_KIND
 
@@ -47,7 +47,7 @@ def norm_backward(
         next_z = tl.load(z + (row + strips) * z_row + sector_at, ahead & given(z))
         next_dy = tl.load(dy + (row + strips) * dy_row + sector_at, ahead)
 
-        opened = tile.sigmoid(gate)
+        opened = quick_sigmoid(gate)
         s = gate * opened
         slope = tl.fma(s, 1.0 - opened, opened)
         if (flags & GATE_FIRST) != 0:

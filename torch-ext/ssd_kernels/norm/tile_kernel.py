@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.abi import KINDS
-from ..runtime.triton_math import LOG2_E, given, kind_of, narrow, widen
+from ..runtime.triton_math import given, kind_of, narrow, quick_sigmoid, widen
 from . import routes
 
 WEIGHT_KIND, BIAS_KIND, X_KIND = map(tl.constexpr, (routes.WEIGHT_KIND, routes.BIAS_KIND, routes.X_KIND))
@@ -54,15 +54,8 @@ def place(
 
 
 @triton.jit
-def sigmoid(value: tl.tensor) -> tl.tensor:
-    """By a root, since a division takes seven instructions and would make a padded tile slower than its memory."""
-    root = tl.rsqrt(1.0 + tl.exp2(value * -LOG2_E))
-    return root * root
-
-
-@triton.jit
 def silu(value: tl.tensor) -> tl.tensor:
-    return value * sigmoid(value)
+    return value * quick_sigmoid(value)
 
 
 @triton.jit

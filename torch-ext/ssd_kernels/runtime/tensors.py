@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 import torch
 
 from .abi import KINDS
@@ -45,6 +48,13 @@ def check_shape(name: str, tensor: torch.Tensor, meaning: str, *allowed: tuple[i
 def check_rank(name: str, tensor: torch.Tensor, rank: int, meaning: str) -> None:
     if tensor.dim() != rank:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must be {meaning}")
+
+
+def checked_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if not hasattr(value, "__index__") or value < least or (most is not None and value > most):
+        wanted = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value!r}, but must be an integer {wanted}")
+    return operator.index(value)
 
 
 def kind(tensor: torch.Tensor | None) -> int:

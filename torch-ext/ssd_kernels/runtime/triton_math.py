@@ -91,6 +91,13 @@ def sigmoid(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quick_sigmoid(value: tl.tensor) -> tl.tensor:
+    """By a root. A division takes seven instructions, more than a kernel that keeps up with memory can spare."""
+    root = tl.rsqrt(1.0 + tl.exp2(value * -LOG2_E))
+    return root * root
+
+
+@triton.jit
 def softplus(value: tl.tensor) -> tl.tensor:
     """log(1 + e) would lose a small e, so this sums 2·atanh(e / (2 + e))."""
     e = tl.exp2(tl.abs(value) * -LOG2_E)
