@@ -60,6 +60,8 @@ def device_of(device: torch.device) -> Device:
         return Device(-1, None, "interpreted", "sm_80", 2)
     if device.type != "cuda":
         raise _no_gpu("an input", device)
+    if manifest.backend() == "cpu":
+        raise ValueError(f"an input is on {device}, but this is the torch-cpu variant; load the bundle for its GPU")
     properties = torch.cuda.get_device_properties(device)
     target = (
         rocm_target(properties.gcnArchName) if torch.version.hip else cuda_target(properties.major, properties.minor)
