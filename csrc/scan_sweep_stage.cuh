@@ -77,6 +77,7 @@ DEVICE void for_each_item(const Problem& p, Body body) {
     return outer.start == outer.end && outer.initial_slot < 0 && outer.final_slot < 0;
   };
   const int spans = span_count(p.spans, p.batch);
+  if (spans == 0) return;
   u32 span = is_idle(0), within = 0;  // of the round's first item
   const i64 items = i64(spans - int(span) - is_idle(spans - 1)) * per_span;
   for (i64 left = items; left > 0; left -= p.programs, within += p.programs) {

@@ -12,8 +12,9 @@ struct Stage {
   DEVICE u32 queries(int panel) const { return keys(PANELS) + panel * STRIP; }
   DEVICE u32 mixed() const { return queries(PANELS); }
   DEVICE Decays& decays() const { return *reinterpret_cast<Decays*>(shared + (1 + PANELS) * (PANEL + STRIP)); }
+  DEVICE u32 mark() const { return mixed() + STRIP + sizeof(Decays); }
 };
-static_assert((1 + PANELS) * (PANEL + STRIP) + sizeof(Decays) <= SHARED_BYTES, "the route declares too little");
+static_assert((1 + PANELS) * (PANEL + STRIP) + sizeof(Decays) + 16 <= SHARED_BYTES, "the route declares too little");
 
 // The first four pairs of an Accumulator: 64 rows by 16 columns.
 using Narrow = float[8];

@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
     const i64 given = slot_words == 1 ? __ldg(slots + piece) : __ldg(reinterpret_cast<const i64*>(slots) + piece);
     row = piece, slot = min(u64(given), u64(slot_count)), is_skipped = given < 0;
   }
-  if (count == 0 || count > STEP_TOKENS) return;
+  if (count == 0 || (count > STEP_TOKENS && slot < slot_count)) return;
   // A call that leaves the GPU half idle waits on latency alone, so it asks early for all that it might need.
   const bool is_small = gridDim.x * gridDim.y * gridDim.z <= SMALL_GRID;
   if (is_small && threadIdx.x >= 64 && threadIdx.x < 64 + PANELS) {
@@ -74,15 +74,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
   const auto out_of = [&](u32 i) { return out + u64((row * length + token + i) * heads + head) * width + channel; };
   if (slot >= slot_count) {
     const u32 filler = is_skipped ? 0 : ~0u;  // zero or NaN
-    if (threadIdx.x / 8 < count && channel + threadIdx.x % 8 * 8 < width)
-      reinterpret_cast<uint4*>(out_of(threadIdx.x / 8))[threadIdx.x % 8] = {filler, filler, filler, filler};
+    _Pragma("unroll 1") for (int i = threadIdx.x / 8; i < count; i += STEP_TOKENS)
+      if (channel + threadIdx.x % 8 * 8 < width)
+        reinterpret_cast<uint4*>(out_of(i))[threadIdx.x % 8] = {filler, filler, filler, filler};
     return;
   }
 
   const u64 entry = u64(slot) * heads + head;
   int4* const own_mark = marks + entry * gridDim.y + blockIdx.y;
   float* const own_state = states + (entry * headdim + channel) * depth;
-  const int4 mark = *own_mark;
+  if (threadIdx.x == 0) copy_vector(Stage().mark(), own_mark, true);
+  copies_commit();
   if (threadIdx.x == 0) prefetch_to_l2(own_state, min(channels, 64) * depth * 4);
   if (is_small && threadIdx.x == 32) {
     prefetch_to_l2(kept_x + entry * rows * width, rows * min(width, 128) * 2);
@@ -91,8 +93,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
     prefetch_line(kept_dt + entry * rows + 64), prefetch_line(kept_dt + entry * rows + rows - 1);
   }
   const Raw rate(A, kind_of(flags, A_KIND), head), shift(bias, kind_of(flags, BIAS_KIND), head);
+  // One thread reads the mark for all. Were a slot named twice, warps could otherwise disagree and never meet.
+  copies_wait<0>();
+  __syncthreads();
+  const uint4 mark = load_vector(Stage().mark());
 
-  const int first_row = mark.x, held = mark.y, end = held + count, reach = max(mark.z, end);
+  const int first_row = mark.x, held = mark.y, end = held + count, reach = max(int(mark.z), end);
   const int closed = max(reach - window, 0) / BLOCK * BLOCK;
   const auto ring_row = [&](int offset) { return first_row + offset - (first_row + offset >= rows ? rows : 0); };
   const Stage stage;
@@ -153,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) ssd_step_hopper(
     __syncthreads();
 
     if (first == 0 && thread == 0)
-      *own_mark = {ring_row(closed), end - closed, reach - closed, mark.w + closed / BLOCK};
+      *own_mark = {ring_row(closed), end - closed, reach - closed, int(mark.w) + closed / BLOCK};
     // The ring has room for a step beyond what it holds, so these rows are none that another head still reads.
     if (has_token) {
       const u32 kept = ring_row(held + own);

@@ -124,6 +124,46 @@ def check_strays(k, device):
     assert cache.lengths().tolist() == [0, 3, 0]
 
 
+def check_max_seqlen(k, device):
+    """The pieces have 2, 20 and 20 tokens, and 18 follow them."""
+    layer, cache = Layer(k, device, torch.bfloat16), make_cache(k, device, dtype=torch.bfloat16)
+    slots, offsets = (torch.tensor(values, device=device) for values in ([1, 0, -1], [0, 2, 22, 42]))
+    tokens = layer.tokens(60)
+    scanned = {name: tokens[name] for name in BY_TOKEN}
+    with k.record_launches() as launches:
+        out = cache.scan(**scanned, **layer.parameters, slots=slots, cu_seqlens=offsets, max_seqlen=2)
+    assert torch.equal(out[:, :2], layer.whole(tokens)[0][:, :2])
+    assert out[:, 2:22].isnan().all() and not out[:, 22:].any()
+    assert cache.lengths().tolist() == [0, 2, 0]
+    return launches
+
+
+@pytest.mark.on_device
+def test_a_piece_above_max_seqlen_is_refused_on_the_device(k, device):
+    launches = check_max_seqlen(k, device)
+    if launches[0].target == "sm_90a":
+        assert [launch.route.split(".")[1] for launch in launches] == ["plan", "step"]
+
+
+def test_a_piece_above_max_seqlen_is_refused_on_the_cpu(cpu):
+    check_max_seqlen(cpu, torch.device("cpu"))
+
+
+@pytest.mark.gpu
+def test_a_slot_named_twice_spoils_no_other(k, device):
+    layer, cache = Layer(k, device, torch.bfloat16), make_cache(k, device, dtype=torch.bfloat16, window=3)
+    steps, slots = [layer.tokens(3, batch=500) for _ in range(60)], torch.tensor([1] + [0] * 499, device=device)
+    outputs = torch.cat([layer.feed(cache, tokens, slots)[0][:1] for tokens in steps], 1)
+    assert torch.equal(outputs, layer.whole(joined(*steps))[0][:1])
+
+
+@pytest.mark.gpu
+def test_the_cpu_variant_refuses_a_gpu(cpu, device):
+    with pytest.raises(ValueError, match="torch-cpu"):
+        layer = Layer(cpu, device)
+        layer.whole(layer.tokens(1))
+
+
 @pytest.mark.on_device
 def test_stray_slots_and_offsets_on_the_device_touch_nothing(k, device):
     check_strays(k, device)
@@ -237,6 +277,8 @@ REFUSALS = {
     "slots holds 1 2 times": lambda layer, cache: scan_with(layer, cache, [1, 1], batch=2),
     "slots has 2 entries, but x has batch 1": lambda layer, cache: scan_with(layer, cache, [0, 1]),
     "slots holds 0.5": lambda layer, cache: scan_with(layer, cache, [0.5]),
+    "has 4 new tokens, above max_seqlen, 3": lambda layer, cache: scan_with(layer, cache, [0], max_seqlen=3),
+    "has 3 new tokens, above": lambda layer, cache: scan_with(layer, cache, [0, 1], [0, 1, 4], max_seqlen=2),
     "must not decrease": lambda layer, cache: scan_with(layer, cache, [0, 1], [0, 3, 2]),
     "within x's 4 tokens": lambda layer, cache: scan_with(layer, cache, [0], [0, 5]),
     "needs 3 entries for 2 slots": lambda layer, cache: scan_with(layer, cache, [0, 1], [0, 4]),

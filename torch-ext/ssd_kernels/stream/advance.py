@@ -38,18 +38,19 @@ def advance(
     dt_min: float,
     dt_max: float,
 ) -> torch.Tensor:
-    """No piece, and neither run of tokens outside the pieces, is longer than `longest`."""
+    """A piece of more than `longest` tokens is refused."""
     call = _Call(pool, x, dt, A, B, C, D, z, dt_bias, slots, (softplus, dt_min, dt_max))
     if call.problem.tokens:
         stepping = call.can_step()
         sweeping = not stepping or longest > routes.STEP_TOKENS
         shortest = routes.STEP_TOKENS + 1 if stepping else 1  # piece that the sweeps take
         if sweeping or cu_seqlens is not None:
-            call.plan(cu_seqlens, shortest)
-        if stepping and (cu_seqlens is not None or not sweeping):
-            call.step()
-        if sweeping:
+            call.plan(cu_seqlens, shortest, longest)
+        step = call.route(routes.STEP) if stepping and (cu_seqlens is not None or not sweeping) else None
+        if sweeping:  # first, so that no slot has changed if its workspace cannot be had
             call.sweep(shortest, longest)
+        if step:
+            call.step(step)
     return unpadded(call.out, x.shape[3])
 
 
@@ -87,7 +88,7 @@ class _Call:
             return is_forcing(routes.STEP)
         return _offers(self.problem.device, routes.STEP, **self.request)
 
-    def plan(self, cu_seqlens: torch.Tensor | None, shortest: int) -> None:
+    def plan(self, cu_seqlens: torch.Tensor | None, shortest: int, longest: int) -> None:
         problem, pool = self.problem, self.pool
         offsets = None if cu_seqlens is None else cu_seqlens.contiguous()
         self.pieces = problem.empty(self.sequences + 2, routes.PIECE_WORDS, dtype=torch.int32)
@@ -96,15 +97,16 @@ class _Call:
             *(self.route(routes.PLAN), 1),
             *map(address, (self.slots, offsets, pool.marks, self.pieces, self.spans)),
             *(self.slots.element_size() // 4, 0 if offsets is None else offsets.element_size() // 4),
-            *(self.sequences, problem.length, pool.marks.shape[1], pool.marks.shape[0], pool.window, shortest),
+            *(self.sequences, problem.length, pool.marks.shape[1], pool.marks.shape[0], pool.window),
+            *(shortest, longest),
         )
 
-    def step(self) -> None:
+    def step(self, route: Route) -> None:
         problem, pool = self.problem, self.pool
         (slot_count, owners, _), heads, groups = pool.marks.shape, problem.heads, problem.groups
         grid = heads, owners // heads, self.sequences + 2 * (self.pieces is not None)
         launch(
-            *(self.route(routes.STEP), problem.device, grid),
+            *(route, problem.device, grid),
             *(*operand_args(*self.operands), self.out.data_ptr(), *problem.step_args),
             *map(address, (problem.D, *pool, self.slots, self.pieces)),
             *(self.slots.element_size() // 4, slot_count, pool.rows, pool.window),

@@ -11,14 +11,14 @@ from ..conv.api import causal_conv1d_update
 from ..conv.routes import MAX_WIDTH
 from ..conv.validation import MAX_DIM
 from ..runtime.device import require_gpu
-from ..runtime.tensors import DTYPE_NAMES, check_rank, check_shape, check_tensor
+from ..runtime.tensors import DTYPE_NAMES, check_rank, check_shape, check_tensor, checked_integer
 from ..scan.routes import BLOCK, MAX_DSTATE
 from ..scan.validation import MAX_HEADDIM, MAX_TOKEN_HEADS, check_tensors, checked_limits, in_dtype_of
 from . import plain
 from .op import stream_scan, stream_scan_op
 from .pool import Mark, allocate
 from .routes import MAX_SEQUENCES
-from .validation import Integers, as_list, checked_pieces, checked_size, checked_slots, to_device
+from .validation import Integers, as_list, checked_pieces, checked_slots, to_device
 
 MAX_WINDOW = BLOCK
 _MAX_SIZE = 2**31 - 1
@@ -51,15 +51,15 @@ class StreamCache:
         conv_channels: int | None = None,
         window: int = 0,
     ) -> None:
-        self.slots = checked_size("slots", slots, 1, _MAX_SIZE)
-        self.heads = checked_size("heads", heads, 1, _MAX_SIZE)
-        self.headdim = checked_size("headdim", headdim, 1, MAX_HEADDIM)
-        self.groups = checked_size("groups", groups, 1, heads)
-        self.dstate = checked_size("dstate", dstate, 1, MAX_DSTATE)
-        self.window = checked_size("window", window, 0, MAX_WINDOW)
-        self.conv_width = checked_size("conv_width", conv_width, 0, MAX_WIDTH)
+        self.slots = checked_integer("slots", slots, 1, _MAX_SIZE)
+        self.heads = checked_integer("heads", heads, 1, _MAX_SIZE)
+        self.headdim = checked_integer("headdim", headdim, 1, MAX_HEADDIM)
+        self.groups = checked_integer("groups", groups, 1, heads)
+        self.dstate = checked_integer("dstate", dstate, 1, MAX_DSTATE)
+        self.window = checked_integer("window", window, 0, MAX_WINDOW)
+        self.conv_width = checked_integer("conv_width", conv_width, 0, MAX_WIDTH)
         channels = heads * headdim + 2 * groups * dstate if conv_channels is None else conv_channels
-        self.conv_channels = checked_size("conv_channels", channels, 1, MAX_DIM if conv_width else _MAX_SIZE)
+        self.conv_channels = checked_integer("conv_channels", channels, 1, MAX_DIM if conv_width else _MAX_SIZE)
         if heads % groups:
             raise ValueError(f"groups is {groups}, which does not divide the {heads} heads")
         if dtype not in DTYPE_NAMES:
@@ -99,11 +99,13 @@ class StreamCache:
         dt_bias: torch.Tensor | None = None,
         dt_softplus: bool = False,
         dt_limit: tuple[float, float] = (0.0, math.inf),
+        max_seqlen: int | None = None,
     ) -> torch.Tensor:
         """Appends tokens, and returns their output. The other arguments are `mamba_chunk_scan_combined`'s.
 
         Row i of the batch continues `slots[i]`. With `cu_seqlens` there is one row, and piece i of it does.
-        A negative slot is skipped, with zero output.
+        A negative slot is skipped, with zero output. `max_seqlen` bounds a piece, so that a packed decode step
+        whose offsets are on the GPU can leave out the kernels for long ones.
         """
         check_tensors(x, dt, A, B, C, D, z, dt_bias, None, None, None)
         B, C, z = in_dtype_of(x, "B", B), in_dtype_of(x, "C", C), None if z is None else in_dtype_of(x, "z", z)
@@ -114,7 +116,7 @@ class StreamCache:
         limits = checked_limits(dt_limit)
         tensors = (x, dt, A, B, C, D, z, dt_bias)
         _refuse_gradient(tensors)
-        indices, offsets, longest = checked_pieces(slots, cu_seqlens, self.slots, x)
+        indices, offsets, longest = checked_pieces(slots, cu_seqlens, self.slots, x, max_seqlen)
         most = min(MAX_SEQUENCES, MAX_TOKEN_HEADS // (self._pool.marks.shape[1] * 4 * BLOCK))
         if indices.shape[0] > most:
             raise ValueError(f"slots has {indices.shape[0]} entries, above {most} for this cache; split the call")

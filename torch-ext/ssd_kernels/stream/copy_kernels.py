@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.triton_math import given, load_any
-from .plan_kernel import BLOCK, PAST_THE_POOL, PIECE_WORDS, cuts
+from .plan_kernel import BLOCK, PIECE_WORDS, REFUSED, cuts
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def ssd_stream_scatter(
     if count < shortest:
         return
     if slot < 0:
-        filler = tl.where(slot == PAST_THE_POOL, -1, 0)  # NaN or zero, in every dtype
+        filler = tl.where(slot == REFUSED, -1, 0)  # NaN or zero, in every dtype
         for first in range(0, count, ROWS):
             token = first + tl.arange(0, ROWS)
             row = out + ((start + token).to(tl.int64) * heads + head) * width

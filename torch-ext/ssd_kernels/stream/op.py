@@ -27,9 +27,9 @@ def stream_scan(*arguments: Any) -> torch.Tensor:
     pool, inputs = Pool(*arguments[:_KEPT]), arguments[_KEPT:]
     if not goes_plain(inputs[0], "stream") and not SLOTS[FORWARD].installed:
         return advance(pool, *inputs)
-    x, dt, A, B, C, D, z, dt_bias, slots, cu_seqlens, _, softplus, *limit = inputs
+    x, dt, A, B, C, D, z, dt_bias, slots, cu_seqlens, longest, softplus, *limit = inputs
     parameters = {"A": A, "D": D, "dt_bias": dt_bias, "dt_softplus": softplus, "dt_limit": limit}
-    return plain.advance(pool, x, dt, B, C, z, slots, cu_seqlens, parameters)
+    return plain.advance(pool, x, dt, B, C, z, slots, cu_seqlens, longest, parameters)
 
 
 @torch.library.register_fake(add_op_namespace_prefix("stream_scan"), lib=library)

@@ -25,6 +25,7 @@ def advance(
     z: torch.Tensor | None,
     slots: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
+    longest: int,
     parameters: dict[str, Any],
 ) -> torch.Tensor:
     """`parameters` are the scan's arguments that do not go by token."""
@@ -35,9 +36,10 @@ def advance(
         offsets = list(itertools.accumulate((min(max(offset, 0), length) for offset in cu_seqlens.tolist()), max))
         pieces = [(0, slice(start, end)) for start, end in zip(offsets, offsets[1:])]
     for slot, piece in zip(slots.tolist(), pieces):
-        if slot >= len(pool.marks):
+        count = piece[1].stop - piece[1].start
+        if slot >= len(pool.marks) or (slot >= 0 and count > longest):
             out[piece] = math.nan
-        elif slot >= 0 and piece[1].stop > piece[1].start:
+        elif slot >= 0 and count:
             new = {"x": x[piece], "dt": dt[piece].float(), "B": B[piece], "C": C[piece]}
             out[piece] = _continue(pool, slot, new if z is None else {**new, "z": z[piece]}, parameters)
     return out

@@ -10,7 +10,8 @@ Heads and tails are copied together into a workspace. Any of the three may be em
 
 spans:  (3, sequences + 1, 4): a table for each kind, as in scan/spans_kernels.py, without the empty spans.
 pieces: (sequences + 2, PIECE_WORDS): start, count, slot, first workspace row, and the slot's mark before the call.
-        The first and the last are the tokens before and after all offsets. Pieces under `shortest` get no spans.
+        The first and the last are the tokens before and after all offsets. Pieces under `shortest` get no spans,
+        and those over `longest` are refused.
 """
 
 import triton
@@ -22,7 +23,7 @@ from . import routes
 BLOCK = tl.constexpr(routes.BLOCK)
 PIECE_WORDS = tl.constexpr(routes.PIECE_WORDS)
 SKIPPED = tl.constexpr(routes.SKIPPED)
-PAST_THE_POOL = tl.constexpr(routes.PAST_THE_POOL)
+REFUSED = tl.constexpr(routes.REFUSED)
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def cuts(
 def ssd_stream_plan(
     slots: tl.tensor, offsets: tl.tensor, marks: tl.tensor, pieces: tl.tensor, spans: tl.tensor,
     slot_words: tl.tensor, offset_words: tl.tensor, sequences: tl.tensor, length: tl.tensor, owners: tl.tensor,
-    slot_count: tl.tensor, window: tl.tensor, shortest: tl.tensor, TILE: tl.constexpr,
+    slot_count: tl.tensor, window: tl.tensor, shortest: tl.tensor, longest: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens = tl.where(given(offsets), length, sequences * length)
     table = 4 * (sequences.to(tl.int64) + 1)
@@ -52,7 +53,8 @@ def ssd_stream_plan(
 
         named = (piece > 0) & (piece <= sequences)
         slot = load_integers(slots, piece - 1, named, slot_words)
-        slot = tl.where(named & (slot >= 0), tl.where(slot < slot_count, slot, PAST_THE_POOL), SKIPPED).to(tl.int32)
+        admitted = tl.where((slot < slot_count) & (count <= longest), slot, REFUSED)
+        slot = tl.where(named & (slot >= 0), admitted, SKIPPED).to(tl.int32)
         served = (slot >= 0) & (count >= shortest)
         mark = marks + 4 * slot.to(tl.int64) * owners
         first_row, held = tl.load(mark, served, other=0), tl.load(mark + 1, served, other=0)

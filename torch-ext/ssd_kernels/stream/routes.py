@@ -12,7 +12,7 @@ STEP, PLAN, GATHER, SCATTER = (f"stream.{step}" for step in ("step", "plan", "ga
 STEP_TOKENS = 16  # the longest piece that STEP serves
 MAX_SEQUENCES = 2**16 - 3  # in one call: they lie along the last axis of the step's grid
 PIECE_WORDS = 8  # a row of the table that plan_kernel.py describes
-SKIPPED, PAST_THE_POOL = -1, -2  # in that table, in place of a slot
+SKIPPED, REFUSED = -1, -2  # in that table, in place of a slot. The first gives zeros, and the second NaN.
 
 _POOL_SIZES = args("slot_count rows window", "i32")
 
@@ -21,11 +21,12 @@ def _step(dtype: str, dstate: int) -> Route:
     resident = 2 if dstate == 256 else 3  # thread blocks a processor, as registers allow
     defines = {"MODE": 0, "DSTATE": dstate, "RESIDENT": resident}
     defines.update(STEP_TOKENS=STEP_TOKENS, PIECE_WORDS=PIECE_WORDS, SKIPPED=SKIPPED)
+    shared = (1 + dstate // 64) * (PANEL + PANEL // 4) + 1024 + 16  # panels and strips, the decays, the mark
     return Route(
         name=f"stream.step.hopper.{dtype}.n{dstate}",
         slots=(STEP,),
         admits={"dtype": dtype, "max_dstate": dstate},
-        source=cuda_source("stream", "step", dtype, 128, (1 + dstate // 64) * (PANEL + PANEL // 4) + 1024, defines),
+        source=cuda_source("stream", "step", dtype, 128, shared, defines),
         args=(
             *operands("x B C z", dtype),
             Arg("out", f"*{dtype}", 16),
@@ -72,7 +73,7 @@ ROUTES = (
         PLAN,
         {"TILE": 256},
         *args("slots offsets marks pieces spans", "*i32"),
-        *args("slot_words offset_words sequences length owners slot_count window shortest", "i32"),
+        *args("slot_words offset_words sequences length owners slot_count window shortest longest", "i32"),
     ),
     _portable(
         GATHER,

@@ -9,15 +9,9 @@ from typing import Any, Union
 
 import torch
 
-from ..runtime.tensors import check_integers, check_rank, check_tensor
+from ..runtime.tensors import check_integers, check_rank, check_tensor, checked_integer
 
 Integers = Union[torch.Tensor, Iterable[int], int]
-
-
-def checked_size(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise ValueError(f"{name} is {value!r}, but must be an integer from {least} to {most}")
-    return operator.index(value)
 
 
 def as_list(name: str, values: Any) -> list[int]:
@@ -42,11 +36,11 @@ def checked_slots(name: str, values: Any, count: int, *, distinct: bool = False,
 
 
 def checked_pieces(
-    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor
+    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor, max_seqlen: Any = None
 ) -> tuple[torch.Tensor, torch.Tensor | None, int]:
     """Slots and offsets on x's device, and a bound on a piece's length. Values are checked unless a tensor there."""
     batch, length = x.shape[:2]
-    longest = length
+    limit = None if max_seqlen is None else checked_integer("max_seqlen", max_seqlen, 1)
     if _is_resident("slots", slots, x):
         check_rank("slots", slots, 1, "(sequences,)")
     else:
@@ -55,10 +49,11 @@ def checked_pieces(
     if cu_seqlens is None:
         if sequences != batch:
             raise ValueError(f"slots has {sequences} entries, but x has batch {batch}; give one slot for each row")
-        return slots, None, longest
+        return slots, None, _within(length, limit)
 
     if batch != 1:
         raise ValueError(f"cu_seqlens needs batch 1, but x has batch {batch}; pack the rows into one")
+    longest = length if limit is None else min(length, limit)
     if not _is_resident("cu_seqlens", cu_seqlens, x):
         offsets = as_list("cu_seqlens", cu_seqlens)
         gaps = [end - start for start, end in zip([0, *offsets], [*offsets, length])]
@@ -66,11 +61,17 @@ def checked_pieces(
             raise ValueError(
                 f"cu_seqlens is {offsets}, but must not decrease, and must stay within x's {length} tokens"
             )
-        cu_seqlens, longest = to_device(offsets, x.device, "cu_seqlens"), max(gaps)
+        cu_seqlens, longest = to_device(offsets, x.device, "cu_seqlens"), _within(max([0, *gaps[1:-1]]), limit)
     if cu_seqlens.shape != (sequences + 1,):
         shape = tuple(cu_seqlens.shape)
         raise ValueError(f"cu_seqlens has shape {shape}, but needs {sequences + 1} entries for {sequences} slots")
     return slots, cu_seqlens, longest
+
+
+def _within(longest: int, limit: int | None) -> int:
+    if limit is not None and longest > limit:
+        raise ValueError(f"a sequence has {longest} new tokens, above max_seqlen, {limit}")
+    return longest
 
 
 def _is_resident(name: str, value: Any, x: torch.Tensor) -> bool:
