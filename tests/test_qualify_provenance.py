@@ -220,6 +220,24 @@ def test_a_forged_export_that_agrees_with_itself_fails_only_the_expected_hash(ha
     assert harness("import", archive).status == 0
 
 
+def test_an_export_of_part_of_a_bundle_is_another_bundle(harness, export):
+    run = harness.run("--suite", "quick")
+    shutil.rmtree(harness.entry / "torch-cpu")
+    register(harness.entry)
+    found, archive = nar.hash_of(harness.entry), export("part.nar")
+    ending = harness("verify", run.path, "--bundle", archive)
+    assert ending.status == 2 and f"while {archive} is {found}" in ending.err
+
+
+def test_an_export_is_not_exported_again(harness, export):
+    harness.assert_refused(harness("export", export("bundle.nar")), "-o names its output")
+
+
+@pytest.mark.parametrize("command", ["run", "routes", "audit", "tune", "export", "doctor"])
+def test_an_unset_variable_does_not_name_the_working_folder(harness, command):
+    harness.assert_refused(harness(command, ""), "the path is empty")
+
+
 def test_the_built_bundle_exports_to_under_40_mb(bundle_path, tmp_path):
     transfer.export_bundle(bundle_path, tmp_path / "bundle.nar.xz")
     assert (tmp_path / "bundle.nar.xz").stat().st_size < 40e6

@@ -152,7 +152,7 @@ def parser() -> argparse.ArgumentParser:
     _add_run(command("run", "prove provenance, check every route and write the artifact", bundle=_BUNDLE, json=True))
     routes = command("routes", "list the route table", bundle=_BUNDLE, json=True)
     routes.add_argument("--target", type=str.lower, metavar="NAME", help="only the routes built for it")
-    audit_command.add_arguments(command("audit", "read every code object, with no GPU"))
+    audit_command.add_arguments(command("audit", "read every code object, with no GPU", bundle=_BUNDLE))
     _add_tune(command("tune", "time the GEMM routes and write the selection table", bundle=_BUNDLE, json=True))
 
     verify = command("verify", "check that an artifact is intact, and which bundle it speaks of")

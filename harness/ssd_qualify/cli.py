@@ -153,12 +153,12 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "publish": publish_command.run,
     "doctor": doctor.run,
 }
-_READ_A_FOLDER = ("routes", "audit", "tune", "verify", "publish")
+_READ_A_FOLDER = ("routes", "audit", "tune", "publish")
 
 
 def _execute(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
-        if arguments.command in _READ_A_FOLDER and arguments.bundle and arguments.bundle.is_file():
+        if arguments.command in _READ_A_FOLDER and arguments.bundle.is_file():
             arguments.bundle, _ = stack.enter_context(transfer.unpacked(arguments.bundle))
         return _COMMANDS[arguments.command](arguments)
 

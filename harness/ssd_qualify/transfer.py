@@ -29,6 +29,8 @@ _XZ_PRESET = 2  # a few seconds; higher presets take several times as long and g
 
 
 def export_bundle(bundle: Path, output: Path) -> Record:
+    if bundle.is_file():
+        raise Refusal(f"{bundle} is a file; `export` takes a built folder such as `result`, and -o names its output")
     check_outputs(output)
     record = provenance.prove(bundle)
     pieces = nar.dump({"bundle": Path(record.store_path), "narinfo": record.narinfo()})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from pathlib import Path
 
-from . import artifact, download, nar
+from . import artifact, download, nar, transfer
 from .bundle import Json, Variant, all_routes, read_every_variant
 from .errors import Refusal
 from .results import STATUSES
@@ -39,15 +39,22 @@ def _contradiction(document: Json) -> str | None:
 
 def check_bundle(document: Json, bundle: Path) -> list[str]:
     """Returns what was shown. The bundle may lie anywhere: this compares contents, not where they came from."""
+    if not bundle.is_file():
+        return _check_folder(document, bundle)
+    with transfer.unpacked(bundle) as (tree, record):  # unlike a download, an export is never a part of a bundle
+        line = _check_whole(document, record.nar_hash, bundle)
+        _check_routes(document, read_every_variant(tree), True, bundle)
+    return [line]
+
+
+def _check_folder(document: Json, bundle: Path) -> list[str]:
     root = download.variants_folder(bundle)
     variants = read_every_variant(root)
     whole = variants.keys() >= document["provenance"]["variants"].keys()
     if whole:
         # What is not a download must be as built to the letter: no link, and no bytecode.
         found = nar.hash_of(download.as_built(root) if root.name == download.BUILD else root)
-        if found != document["nar_hash"]:
-            raise Refusal(f"the artifact speaks of another bundle: {document['nar_hash']}, while {bundle} is {found}")
-        lines = [f"It speaks of this bundle, {found}."]
+        lines = [_check_whole(document, found, bundle)]
     else:
         lines = [_check_variant(document, variant) for variant in variants.values()]
         for metadata in root.glob("*/metadata.json"):  # `kernels` could load that one instead
@@ -58,6 +65,12 @@ def check_bundle(document: Json, bundle: Path) -> list[str]:
     if bytecode:
         lines.append(f"{len(bytecode)} files of bytecode in {download.BYTECODE} folders were not checked.")
     return lines
+
+
+def _check_whole(document: Json, found: str, bundle: Path) -> str:
+    if found != document["nar_hash"]:
+        raise Refusal(f"the artifact speaks of another bundle: {document['nar_hash']}, while {bundle} is {found}")
+    return f"It speaks of this bundle, {found}."
 
 
 def _check_variant(document: Json, variant: Variant) -> str:

@@ -32,7 +32,6 @@ _COLUMNS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", nargs="?", type=Path, default="result", metavar="BUNDLE", help="default: result")
     parser.add_argument("--nvdisasm", metavar="PATH", help="default: the newer of Triton's and the one on PATH")
     parser.add_argument("--report", choices=("text", "json"), default="text", help="what standard output gets")
 
