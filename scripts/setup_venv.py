@@ -42,7 +42,8 @@ def torch_requirement(backends: list[str]) -> str:
     if backends == ["rocm"]:
         raise SystemExit(
             "This machine has an AMD GPU, and pip's default torch is for CUDA. Install a ROCm build of torch 2.8 or "
-            f"later for {sys.executable} or into {VENV}, as PyTorch's own instructions say, and run this again."
+            f"later for {sys.executable} or into {VENV}, as PyTorch's own instructions say, and run this again. "
+            f"To leave the GPU unused: make TORCH={TORCH_WITHOUT_GPU} ARGS='--suite interpreter' qualify"
         )
     return "torch>=2.8" if backends else TORCH_WITHOUT_GPU
 

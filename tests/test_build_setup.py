@@ -32,7 +32,7 @@ def test_an_installed_torch_is_reused_if_it_can_use_the_gpu(tmp_path, node, vers
 
 
 def test_an_amd_machine_is_not_given_a_cuda_torch():
-    with pytest.raises(SystemExit, match="ROCm build of torch"):
+    with pytest.raises(SystemExit, match=r"ROCm build of torch.*make TORCH="):
         setup.torch_requirement(["rocm"])
 
 

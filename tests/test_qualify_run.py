@@ -289,6 +289,14 @@ def test_a_gpu_that_torch_cannot_use_never_passes_for_none(tmp_path, monkeypatch
             host.find_gpu()
 
 
+def test_a_gpu_that_cannot_be_used_can_be_left_out(harness, monkeypatch):
+    def refuse():
+        raise Refusal("torch cannot use it")
+
+    monkeypatch.setattr(host, "find_gpu", refuse)
+    harness.assert_refused(harness.run(), "torch cannot use it. `--suite interpreter` runs without it")
+
+
 def test_the_driver_version_is_read_from_the_kernel(tmp_path, monkeypatch):
     file = tmp_path / "proc/driver/nvidia/version"
     file.parent.mkdir(parents=True)

@@ -65,7 +65,7 @@ def select(request: Request, variants: dict[str, Variant]) -> Selection:
 
     _require_known("--ops", request.ops, checks.OPS)
     _require_known("--precision", request.precision, checks.PRECISIONS)
-    gpu = None if request.suite == "interpreter" else host.find_gpu()
+    gpu = None if request.suite == "interpreter" else _find_gpu()
     target = host.target_of(gpu, variants) if gpu else INTERPRETER
     _require_device(request, gpu, target, variants)
     suite = (request.suite or "full") if gpu else "interpreter"
@@ -95,6 +95,13 @@ def select(request: Request, variants: dict[str, Variant]) -> Selection:
     if request.expected_routes not in (None, len(routes)):
         raise Refusal(f"--expected-routes is {request.expected_routes}, but this run has {len(routes)} on {target}")
     return Selection(gpu, target, suite, routes, backends, cases, dict(checks.CHECKS))
+
+
+def _find_gpu() -> host.Gpu | None:
+    try:
+        return host.find_gpu()
+    except Refusal as refusal:  # it may be a laptop's built-in one, which nobody means to use
+        raise Refusal(f"{refusal}. `--suite interpreter` runs without it") from refusal
 
 
 def _require_known(option: str, given: tuple[str, ...] | None, known: tuple[str, ...]) -> None:
