@@ -108,7 +108,9 @@ def test_a_missing_or_damaged_signature_is_refused(harness, run, keys, signature
 def test_the_wrong_file_for_a_key_is_named(harness, run, keys, tmp_path):
     (tmp_path / "empty").touch()
     unfit = write_key_pair(tmp_path, "exchange", x25519.X25519PrivateKey.generate())
+    curve = write_key_pair(tmp_path, "curve", ec.generate_private_key(ec.SECP256K1()))
     for words, cause in (
+        (("sign", run, "--key", curve[0]), "P-256, P-384 or P-521"),
         (("sign", run, "--key", keys[1]), "holds no private key"),
         (("sign", run, "--key", unfit[0]), "is not an Ed25519"),
         (("sign", run, f"--key={keys[0].read_text()}"), "the key's path cannot be read"),

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 PREDICATE_TYPE = "urn:ssd-kernels:qualification:v1"
 PASSPHRASE_VARIABLE = "SSD_QUALIFY_PASSPHRASE"
-_KINDS = "an Ed25519, ECDSA or RSA key in PEM or OpenSSH form"
+_KINDS = "an Ed25519, ECDSA (P-256, P-384 or P-521) or RSA key in PEM or OpenSSH form"
 _PUBLIC_KEY = re.compile(
     r"-----BEGIN (?:RSA )?PUBLIC KEY-----.*?-----END [A-Z ]+-----|^[ \t]*(?:ssh|ecdsa)-\S+[ \t]+\S+", re.S | re.M
 )
@@ -111,7 +111,10 @@ def _signer(path: Path) -> Signer:
 
     text = _read_text(path)
     if "PRIVATE KEY" not in text:
-        raise Refusal(f"{path} holds no private key; make one with `openssl genpkey -algorithm ed25519 -out FILE`")
+        raise Refusal(
+            f"{path} holds no private key in PEM or OpenSSH form; "
+            "make one with `openssl genpkey -algorithm ed25519 -out FILE`"
+        )
     load: Any = load_ssh_private_key if "OPENSSH PRIVATE KEY" in text else load_pem_private_key
     try:
         try:
