@@ -102,10 +102,8 @@ def run(page, needs, variant, folder):
     blocks = [block for block in python_blocks(page) if block.needs <= needs and block.marker != "signature"]
     if "process group" in needs:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        if not any("init_process_group" in block.code for block in blocks):
-            torch.distributed.init_process_group("nccl" if "gpu" in needs else "gloo")
     torch.manual_seed(0)
-    device = torch.device("cuda" if "gpu" in needs else "cpu")
+    device = "cuda" if "gpu" in needs else "cpu"  # as the README has it
     scope = {"__name__": "__main__", "k": bundle.load(variant), "torch": torch, "device": device}
     for block in blocks:
         exec(compiled(page, block), scope)
