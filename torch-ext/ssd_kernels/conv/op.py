@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
+from .._ops import add_op_namespace_prefix, differentiable, is_observed, library, needs_gradient, ops
 from ..runtime.dispatch import goes_plain
 from . import passes, plain
 from .update import update as launch_update
@@ -21,7 +21,7 @@ library.define(
     "conv_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, "
     "Tensor? cursors, Tensor? slots, Tensor? offsets, bool silu) -> Tensor"
 )
-conv_op, conv_backward_op, conv_update_op = ops.conv.default, ops.conv_backward.default, ops.conv_update.default
+conv_backward_op, conv_update_op = ops.conv_backward.default, ops.conv_update.default
 
 
 def _backward(*inputs: Any) -> list[torch.Tensor]:
@@ -79,36 +79,11 @@ def _differentiate(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[
     )
 
 
-def _refuse_second_order(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
-    raise NotImplementedError("causal_conv1d_fn has no second derivative")
-
-
-torch.library.register_autograd(add_op_namespace_prefix("conv"), _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd(add_op_namespace_prefix("conv_backward"), _refuse_second_order, lib=library)
-
-
-class _Eager(torch.autograd.Function):
-    """The operator's autograd without the dispatcher's host time."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        results = passes.forward(*inputs)
-        _save(ctx, inputs, results)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return _differentiate(ctx, gradients)
+_on_device = differentiable("conv", "causal_conv1d_fn", _TENSORS, passes.forward, _save, _differentiate)
 
 
 def conv(*inputs: Any) -> Sequence[torch.Tensor]:
-    """`passes.forward`, by the cheapest way that still shows the call to whatever needs to see it."""
-    tensors = inputs[:_TENSORS]
-    if goes_plain(tensors[0], "conv", "conv_backward"):
-        return plain.forward(*inputs)
-    recorded = needs_gradient(tensors)
-    run: Callable[..., Any] = conv_op if is_observed(tensors) else _Eager.apply if recorded else passes.forward
-    return run(*inputs)
+    return (plain.forward if goes_plain(inputs[0], "conv", "conv_backward") else _on_device)(*inputs)
 
 
 class _UpdateForInference(torch.autograd.Function):

@@ -80,5 +80,5 @@ def mamba_split_conv1d_scan_combined(
     fields = *tensors, seq_idx, mask, *options, bool(return_final_states)
     call = Call(*fields)
     check_shapes(call)
-    results = plain.mixer(call) if is_plain(zxbcdt) else op.mixer(call)
+    results = plain.mixer(call) if is_plain(zxbcdt) else op.mixer(*call)
     return (results[0], results[1]) if return_final_states else results[0]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
+from .._ops import add_op_namespace_prefix, differentiable, is_observed, library, ops
 from .call import DIFFERENTIABLE, TENSORS, Call
 from .passes import backward, forward
 
@@ -23,7 +22,7 @@ library.define(f"mixer({_CALL}) -> Tensor[]")
 library.define(f"mixer_backward(Tensor d_out, Tensor? d_final, Tensor? scanned, bool trains, {_CALL}) -> Tensor[]")
 library.impl("mixer", forward, "CompositeExplicitAutograd")
 library.impl("mixer_backward", backward, "CompositeExplicitAutograd")
-mixer_op, mixer_backward_op = ops.mixer.default, ops.mixer_backward.default
+mixer_backward_op = ops.mixer_backward.default
 
 
 def _empty_output(call: Call) -> torch.Tensor:
@@ -74,33 +73,4 @@ def _differentiate(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[torc
     return (*wanted, *[None] * (len(call) - DIFFERENTIABLE))
 
 
-def _refuse_second_order(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
-    raise NotImplementedError("mamba_split_conv1d_scan_combined has no second derivative")
-
-
-torch.library.register_autograd(add_op_namespace_prefix("mixer"), _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd(add_op_namespace_prefix("mixer_backward"), _refuse_second_order, lib=library)
-
-
-class _Eager(torch.autograd.Function):
-    """The operator's autograd without the dispatcher's host time."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        results = forward(*inputs)
-        _save(ctx, inputs, results)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return _differentiate(ctx, list(gradients))
-
-
-def mixer(call: Call) -> Sequence[torch.Tensor]:
-    """`forward`, by the cheapest way that still shows the call to whatever needs to see it."""
-    tensors: Any = call[:TENSORS]
-    recorded = needs_gradient(tensors)
-    run: Callable[..., Sequence[torch.Tensor]] = (
-        mixer_op if is_observed(tensors) else _Eager.apply if recorded else forward
-    )
-    return run(*call)
+mixer = differentiable("mixer", "mamba_split_conv1d_scan_combined", TENSORS, forward, _save, _differentiate)

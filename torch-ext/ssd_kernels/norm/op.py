@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
+from .._ops import add_op_namespace_prefix, differentiable, is_observed, library, ops
 from .passes import backward, forward
 
 _INPUTS = (
@@ -17,7 +17,7 @@ _TENSORS = 4  # how many of the inputs, from the first
 
 library.define(f"norm({_INPUTS}) -> Tensor")
 library.define(f"norm_backward(Tensor dy, {_INPUTS}) -> Tensor[]")
-norm_op, norm_backward_op = ops.norm.default, ops.norm_backward.default
+norm_backward_op = ops.norm_backward.default
 
 
 def _gradients(dy: torch.Tensor, *inputs: Any) -> list[torch.Tensor]:
@@ -50,29 +50,4 @@ def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...
     return (*(None if tensor is None else next(results) for tensor in tensors), *[None] * len(ctx.options))
 
 
-def _refuse_second_order(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
-    raise NotImplementedError("rmsnorm_fn and layernorm_fn have no second derivative")
-
-
-torch.library.register_autograd(add_op_namespace_prefix("norm"), _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd(add_op_namespace_prefix("norm_backward"), _refuse_second_order, lib=library)
-
-
-class _Eager(torch.autograd.Function):
-    """The operator's autograd without the dispatcher's host time."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        out = forward(*inputs)
-        _save(ctx, inputs, out)
-        return out
-
-    backward = staticmethod(_differentiate)
-
-
-def norm(*inputs: Any) -> torch.Tensor:
-    """`forward`, by the cheapest way that still shows the call to whatever needs to see it."""
-    tensors = inputs[:_TENSORS]
-    recorded = needs_gradient(tensors)
-    out: torch.Tensor = (norm_op if is_observed(tensors) else _Eager.apply if recorded else forward)(*inputs)
-    return out
+norm = differentiable("norm", "rmsnorm_fn or layernorm_fn", _TENSORS, forward, _save, _differentiate)

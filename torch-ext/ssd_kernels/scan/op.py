@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._ops import add_op_namespace_prefix, is_observed, library, needs_gradient, ops
+from .._ops import add_op_namespace_prefix, differentiable, is_observed, library, ops
 from ..runtime.overrides import replaceable
 from .backward import backward as stock_backward
 from .forward import forward as stock_forward
@@ -20,7 +19,7 @@ _DIFFERENTIABLE, _TENSORS = 9, 11  # how many of the inputs, from the first
 
 library.define(f"scan({_INPUTS}, bool return_final, ScalarType? varlen_dtype) -> Tensor[]")
 library.define(f"scan_backward(Tensor d_out, Tensor? d_last, {_INPUTS}) -> Tensor[]")
-scan_op, scan_backward_op = ops.scan.default, ops.scan_backward.default
+scan_backward_op = ops.scan_backward.default
 
 
 @torch.library.register_fake(add_op_namespace_prefix("scan"), lib=library)
@@ -70,33 +69,4 @@ def _differentiate(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[torc
     return (*wanted, *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
 
 
-def _refuse_second_order(ctx: Any, gradients: list[torch.Tensor | None]) -> None:
-    raise NotImplementedError("mamba_chunk_scan_combined has no second derivative")
-
-
-torch.library.register_autograd(add_op_namespace_prefix("scan"), _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd(add_op_namespace_prefix("scan_backward"), _refuse_second_order, lib=library)
-
-
-class _Eager(torch.autograd.Function):
-    """The operator's autograd without the dispatcher, which would triple a call's host time."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        results = forward(*inputs)
-        _save(ctx, inputs, results)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return _differentiate(ctx, list(gradients))
-
-
-def scan(*inputs: Any) -> Sequence[torch.Tensor]:
-    """`forward`, by the cheapest way that still shows the call to whatever needs to see it."""
-    tensors = inputs[:_TENSORS]
-    recorded = needs_gradient(tensors)
-    run: Callable[..., Sequence[torch.Tensor]] = (
-        scan_op if is_observed(tensors) else _Eager.apply if recorded else forward
-    )
-    return run(*inputs)
+scan = differentiable("scan", "mamba_chunk_scan_combined", _TENSORS, forward, _save, _differentiate)
