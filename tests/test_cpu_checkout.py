@@ -72,8 +72,12 @@ def test_a_graph_that_was_compiled_whole_notices_a_forced_route(checkout, operat
     name, compiled = a_route_of(checkout, operation), torch.compile(CALLS[operation], fullgraph=True, backend="eager")
     expected = CALLS[operation](checkout)
     assert torch.equal(compiled(checkout), expected)
-    # The compiler wraps an error that it meets while tracing.
-    with checkout.force_route(name), pytest.raises((ValueError, RuntimeError), match="forced route"):
+    # The compiler wraps an error that it meets while tracing. A graph that raises in `no_grad` never leaves it.
+    with (
+        torch.enable_grad(),
+        checkout.force_route(name),
+        pytest.raises((ValueError, RuntimeError), match="forced route"),
+    ):
         compiled(checkout)
     with checkout.force_route(a_route_of(checkout, "stream")):
         assert torch.equal(compiled(checkout), expected)
