@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -70,6 +71,7 @@ def host_us(call: Callable[[], Any], rounds: int = 3) -> float:
 
 def peak_bytes(call: Callable[[], Any]) -> int:
     """The most that an eager call holds beyond its inputs. That includes its results."""
+    gc.collect()  # or earlier garbage, freed during the call, would hide its memory
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
