@@ -75,6 +75,12 @@ def ssd_stream_scatter(
 
     first_row, held, reach = tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6)
     filled, closed, end = cuts(held, reach, count, window)
+    blocks = tl.load(entry + 7) + closed // BLOCK
+    mark = (first_row + closed) % rows, end - closed, tl.maximum(reach, end) - closed, blocks
+    for part in range(parts):
+        for field in tl.static_range(4):
+            tl.store(marks + 4 * ((slot * heads + head) * parts + part) + field, mark[field])
+
     for first in range(0, filled + end - closed, ROWS):
         i = first + tl.arange(0, ROWS)
         offset, source = tl.where(i < filled, i, i - filled + closed), (base + i).to(tl.int64)
@@ -89,16 +95,6 @@ def ssd_stream_scatter(
         if leads:
             keys = kept_B + ((slot * groups + group) * rows + ring) * depth
             _copy(keys, stays, work_B + (source * groups + group) * depth, stays, depth, WORDS)
-
-    mark = (
-        (first_row + closed) % rows,
-        end - closed,
-        tl.maximum(reach, end) - closed,
-        tl.load(entry + 7) + closed // BLOCK,
-    )
-    for part in range(parts):
-        for field in tl.static_range(4):
-            tl.store(marks + 4 * ((slot * heads + head) * parts + part) + field, mark[field])
 
 
 @triton.jit
