@@ -1,5 +1,5 @@
 {
-  description = "Mamba-2 (SSD) scan and GEMM kernels for CUDA and ROCm, as a Hugging Face kernels bundle";
+  description = "Mamba-2 (SSD) kernels for CUDA and ROCm, as a Hugging Face kernels bundle";
 
   # For `online` and `dev` alone. Nix fetches it only when one of them is asked for.
   inputs.nixpkgs.url = "github:NixOS/nixpkgs/ec1a11210589d294f0ac99d3290a27e6c73dfa1d";

@@ -1,4 +1,4 @@
-"""Mamba-2 (SSD) scan and GEMM kernels for CUDA and ROCm, with reproducible bits."""
+"""Mamba-2 (SSD) kernels for CUDA and ROCm, with reproducible bits."""
 
 from . import layers
 from .conv.api import causal_conv1d_fn, causal_conv1d_update
