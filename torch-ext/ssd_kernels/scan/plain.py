@@ -55,6 +55,7 @@ class _Call:
         self.shape, self.state_shape = x.shape, (*x.shape[2:], B.shape[3])
         self.heads, self.headdim, self.dstate = self.state_shape
         self.x, self.B, self.C = x.flatten(0, 1), B.flatten(0, 1), C.flatten(0, 1)
+        self.no_state = self._zeros(self.heads, padded(self.headdim), padded(self.dstate))
         self.z = None if z is None else z.flatten(0, 1)
         self.A, self.initial = A.double(), initial_states
         self.D = None if D is None else (D if D.dim() == 2 else D[:, None]).float()
@@ -103,7 +104,8 @@ class _Call:
 
         entering: list[torch.Tensor | None] = [None]
         for wave in self.waves[:-1]:
-            entering.append(self._advance(wave, self._blocks(wave), entering[-1], None)[1])
+            goes_on = wave.blocks[-1].end < wave.blocks[-1].span.end
+            entering.append(self._advance(wave, self._blocks(wave), entering[-1], None)[1] if goes_on else None)
         d_state = None
         for wave in reversed(self.waves):
             blocks, tokens, C = self._blocks(wave), wave.tokens, wave.gather(self.C[wave.tokens])
@@ -164,16 +166,16 @@ class _Call:
             span = block.span
             source, sink = (span.initial, span.final)[::direction]
             entered.append(self._state(sources, source) if state is None else state)
-            state = (entered[-1] * kept).add_(term)
-            if block.end == span.end if direction > 0 else block.start == span.start:
-                _store(sinks, sink, state)
-                state = None
+            goes_on = block.end < span.end if direction > 0 else block.start > span.start
+            state = (entered[-1] * kept).add_(term) if goes_on else None
+            if not goes_on and sinks is not None:
+                _store(sinks, sink, (entered[-1] * kept).add_(term))
         return torch.stack(entered[::direction]), state
 
     def _state(self, states: torch.Tensor | None, slot: int) -> torch.Tensor:
-        width, depth = padded(self.headdim), padded(self.dstate)
         if states is None or slot < 0:
-            return self._zeros(self.heads, width, depth)
+            return self.no_state
+        _, width, depth = self.no_state.shape
         return pad(states[slot].float(), (0, depth - self.dstate, 0, width - self.headdim)).contiguous()
 
     def _zeros(self, *shape: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ States: (blocks, heads, headdim, dstate).
 
 A block's bits must not depend on its wave. So every product has the same matrix shapes whatever the tokens, and no
 operator is used whose vector and scalar code round differently, as those of sigmoid and addcmul do.
+The (64, 64) tensors are reused in place, since a new one's page faults cost more than its arithmetic.
 """
 
 from __future__ import annotations
@@ -35,10 +36,11 @@ class Blocks:
         self.read, self._remaining = _decay(self._c), _decay(self._c[..., -1:] - self._c)
         self.kept = self.read[..., -1, None, None]
 
-    @cached_property
     def _between(self) -> torch.Tensor:
-        """Only j ≤ i has a meaning."""
-        return _decay(self._c[..., None, :] - self._c[..., None])
+        """Only j ≤ i has a meaning. c is split in two float32 terms, which spares a float64 tensor of this size."""
+        high = self._c.float()
+        low = (self._c - high).float()
+        return _decay((high[..., None, :] - high[..., None]).add_(low[..., None, :]).sub_(low[..., None]))
 
     @cached_property
     def _written(self) -> torch.Tensor:
@@ -53,7 +55,7 @@ class Blocks:
         return self._by_group(dy * self.read[:, :, None], C.mT)
 
     def output(self, C: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        mix = self._scored(self._between * self.step[..., None], self.B.mT @ C)
+        mix = self._score_(self._between().mul_(self.step[..., None]), self.B.mT @ C)
         # Masked last, and by assignment: a later token's product may be Inf.
         return (self.x @ mix.triu_()).add_(self._recalled(C, states))
 
@@ -61,18 +63,18 @@ class Blocks:
         self, dy: torch.Tensor, C: torch.Tensor, states: torch.Tensor, d_states: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         """Those of x, B, C, of Δ as a factor of x, and of A·Δ. `d_states` is that of the state after each block."""
-        x, B, step, scores, between = self.x, self.B, self.step, self.B.mT @ C, self._between.triu_()
+        x, B, step, scores, between = self.x, self.B, self.step, self.B.mT @ C, self._between().triu_()
         through_state = self._by_group(d_states, B).mul_(self._remaining[:, :, None])
-        d_stepped = (dy @ self._scored(between, scores).mT).add_(through_state)
         pairs = ((x * step[:, :, None]).mT @ dy).mul_(between)
+        d_stepped = (dy @ self._score_(between, scores).mT).add_(through_state)
         d_scores = _total(pairs.unflatten(1, (B.shape[1], -1)))
         dB = (self._grouped(d_states).mT @ self._grouped(self._written)).add_(C @ d_scores.mT)
         dC = (self._grouped(states).mT @ self._grouped(dy * self.read[:, :, None])).add_(B @ d_scores)
 
         # Token k's decay scales every path from before k to k or later. Adding just those leaves nothing to cancel.
-        paths = self._scored(pairs, scores).flatten(0, 1)
+        paths = self._score_(pairs, scores).flatten(0, 1)
         before = x.new_ones(BLOCK, BLOCK).tril_(-1)
-        inside = torch.bmm(before.expand_as(paths), paths).view_as(pairs)
+        inside = torch.bmm(before.expand_as(paths), paths, out=between.view_as(paths)).view_as(pairs)
         inside += _total(self._recalled(C, states).mul_(dy))[:, :, None]
         leaving = pad(_total(through_state.mul_(x)).mul_(step), (1, -1)).cumsum(-1)
         passing = (states * d_states).sum(-1).sum(-1, keepdim=True).mul_(self.read[..., -1:])
@@ -89,9 +91,10 @@ class Blocks:
     def _by_group(self, of_heads: torch.Tensor, of_groups: torch.Tensor) -> torch.Tensor:
         return (self._grouped(of_heads) @ of_groups).view(*of_heads.shape[:3], -1)
 
-    def _scored(self, weights: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Each head's weights times its group's scores."""
-        return (weights.unflatten(1, (self.B.shape[1], -1)) * scores[:, :, None]).flatten(1, 2)
+    def _score_(self, weights: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Multiplies each head's weights by its group's scores, in place."""
+        weights.unflatten(1, (self.B.shape[1], -1)).mul_(scores[:, :, None])
+        return weights
 
 
 def _decay(logs: torch.Tensor) -> torch.Tensor:
