@@ -20,8 +20,9 @@ INTERPRETER = "interpreter"
 Json = dict[str, Any]
 
 # The fields that the harness reads of a manifest's entries.
-_TARGET = {"arch": str, "triton_target": str, "shared_limit": int}
-_ROUTE = {"name": str, "language": str, "admits": dict, "tile": dict, "objects": dict}
+_TARGET = {"arch": str, "triton_target": str, "shared_limit": int, "warp_size": int, "matrix_units": bool}
+_CLAIMS = {"max_registers": int, "max_local_bytes": int, "matrix_units": bool}
+_ROUTE = {"name": str, "language": str, "admits": dict, "tile": dict, "objects": dict, **_CLAIMS}
 _ROUTE_LISTS = dict.fromkeys(("slots", "targets", "twin_on"), list)
 _OBJECT = {"file": str, "sha256": str, "entry": str, "threads": int, "shared": int, "twin": bool, "layout": list}
 

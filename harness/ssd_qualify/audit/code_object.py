@@ -15,7 +15,6 @@ class CodeObject:
 
     target: str
     parameters: tuple[tuple[int, int], ...]
-    parameter_bytes: int
     registers: int
     local_bytes: int
     static_shared: int

@@ -47,7 +47,6 @@ def read(elf: Elf, entry: str) -> CodeObject:
     return CodeObject(
         target=f"sm_{arch}",
         parameters=tuple(parameters[ordinal] for ordinal in range(len(parameters))),
-        parameter_bytes=max(map(sum, parameters.values()), default=0),
         registers=figures[_REGISTERS],
         local_bytes=max(figures[_FRAME_SIZE], figures.get(_STACK_SIZE, 0)),
         static_shared=max(0, shared.size - (_RESERVED_SHARED if arch >= 90 else 0)) if shared else 0,

@@ -11,11 +11,7 @@ from .elf import Elf
 _METADATA_NOTE = (b"AMDGPU", 32)
 
 
-def metadata(image: bytes) -> dict[str, Any]:
-    return _metadata(Elf(image))
-
-
-def _metadata(elf: Elf) -> dict[str, Any]:
+def metadata(elf: Elf) -> dict[str, Any]:
     for owner, kind, data in elf.notes():
         if (owner, kind) == _METADATA_NOTE:
             return msgpack.unpack(data)
@@ -23,7 +19,7 @@ def _metadata(elf: Elf) -> dict[str, Any]:
 
 
 def read(elf: Elf, entry: str) -> CodeObject:
-    notes = _metadata(elf)
+    notes = metadata(elf)
     kernels = {kernel[".name"]: kernel for kernel in notes["amdhsa.kernels"]}
     functions = {symbol.name: symbol for symbol in elf.symbols() if symbol.is_function}
     if entry not in kernels or entry not in functions:
@@ -34,7 +30,6 @@ def read(elf: Elf, entry: str) -> CodeObject:
     return CodeObject(
         target=notes["amdhsa.target"].partition(":")[0].rpartition("-")[2],  # amdgcn-amd-amdhsa--gfx942:xnack-
         parameters=tuple((argument[".offset"], argument[".size"]) for argument in explicit),
-        parameter_bytes=kernel[".kernarg_segment_size"],
         registers=kernel[".vgpr_count"],
         local_bytes=kernel[".private_segment_fixed_size"],
         static_shared=kernel[".group_segment_fixed_size"],

@@ -1,4 +1,4 @@
-"""What a code object must satisfy. Each function returns the rules that it breaks, in words."""
+"""What a code object must satisfy."""
 
 from __future__ import annotations
 
@@ -31,19 +31,20 @@ def cap_problems(route: Json, code: Json, registers: int, local_bytes: int) -> l
 
 
 def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: Instructions) -> list[str]:
-    """A route's claims are about its own targets: CDNA has matrix units for exact float32, and a twin's GPU has not."""
+    """The rules that a code object breaks, in words."""
     shared = code["shared"] + read.static_shared
     rules = {
         f"it is code for {read.target}": read.target.removeprefix("sm_") != target["arch"],
         f"its warps have {read.warp_size} lanes, not {target['warp_size']}": read.warp_size != target["warp_size"],
-        f"it is launched with {code['threads']} threads, but allows {read.max_threads}": (
-            read.max_threads is not None and code["threads"] > read.max_threads
+        f"it is launched with {code['threads']} threads, but is compiled for {read.max_threads}": (
+            read.max_threads not in (None, code["threads"])
         ),
         f"it needs {shared} bytes of shared memory, above {target['shared_limit']}": shared > target["shared_limit"],
         f"it spills {read.spills} registers, and declares no local memory": (
             bool(read.spills) and not route["max_local_bytes"] and not code["twin"]
         ),
         "it holds no instruction": not counts.total,
+        # A twin is exempt: CDNA has matrix units for exact float32, and a twin's GPU has not.
         "it claims matrix units, but holds no matrix instruction": (
             route["matrix_units"] and target["matrix_units"] and not code["twin"] and not counts.matrix
         ),

@@ -17,6 +17,7 @@ _REGISTER = re.compile(r"R(\d+)")
 _MATRIX = re.compile(r"(UTC)?[A-Z]G?MMA\b")  # HMMA, Hopper's HGMMA, Blackwell's UTCHMMA, and those of other types
 _ATOMIC = re.compile(r"(ATOM[GS]?|RED(G|AS)?|SUATOM|SURED|UBLKRED)\b")
 _FLOAT = re.compile(r"\.B?F(16|32|64)")
+_PREDICATE_FIRST = ("SHFL", "LOP3", "ATOM")  # these may write a predicate, and then a register
 _TENSOR_REDUCTION = "UTMAREDG"  # its type is in a tensor map that no audit can see, so it is taken for a float
 
 
@@ -69,7 +70,8 @@ def _operand_overwrites(listing: str) -> int:
     for opcode, text in _STATEMENT.findall(listing):
         operands = [operand.strip() for operand in text.split(",")]
         if opcode.startswith("HGMMA"):
-            issuing |= _registers(operands[1], 4) if len(operands) > 1 else set()
+            columns = int(opcode.split("x")[1])  # HGMMA.64xNx16 spreads 64·N sums over 128 threads
+            issuing |= _registers(operands[0], columns // 2) | _registers(operands[1], 4)
             if operands[-1].startswith("gsb"):
                 committed, issuing = [*committed, issuing], set()
         elif opcode.startswith("WARPGROUP.DEPBAR"):
@@ -77,7 +79,8 @@ def _operand_overwrites(listing: str) -> int:
             committed = committed[-still_running:] if still_running else []
         elif (issuing or committed) and not opcode.startswith(("ST", "WARPSYNC", "NANOSLEEP", "BAR")):
             width = 4 if opcode.endswith((".128", "88.4")) else 2 if opcode.endswith((".64", ".WIDE")) else 1
-            overwrites += bool(_registers(operands[0], width) & issuing.union(*committed))
+            flagged = opcode.startswith(_PREDICATE_FIRST) and operands[0].startswith("P")
+            overwrites += bool(_registers(operands[flagged], width) & issuing.union(*committed))
     return overwrites
 
 
