@@ -49,6 +49,18 @@ def test_the_fastest_sound_routes_are_added_to_the_table(harness, tune):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_narrow_run_times_smaller_m_and_keeps_larger(harness, tune):
+    path = harness.folder / "t.py"
+    table.write(path, {"sm_90a": {KEY: ((32, "stale"), (8192, "kept"))}})
+    harness("tune", harness.entry, "--shapes", "64x32", "--rows", "64", "--precision", "bf16", "-o", path)
+    assert table.read(path) == {"sm_90a": {KEY: ((16, "thin"), (64, "current"), (8192, "kept"))}}
+
+
+def test_no_route_is_chosen_without_the_current_bits():
+    probes = {"current": {"problem": "timed out"}, "a": {"digest": "x"}, "b": {"digest": "x"}}
+    assert set(command.dropped(probes, ["current"])) == set(probes)
+
+
 def test_the_text_shows_times_resources_and_what_no_route_admits(harness, tune):
     ending = tune("-o", "new/table.py", "--precision", "tf32")
     assert "median µs  spread µs  registers  local bytes  shared" in ending.out

@@ -43,15 +43,14 @@ def run(given: argparse.Namespace) -> int:
     setup = tasks.Setup({gpu.backend: bundle_root(given.bundle)}, "cuda:0", host.cores())
     with Runner(setup, 1, given.timeout) as runner:
         runner.start()
-        tuner = Tuner(runner, gpu.backend, target, routes, sorted(set(given.rows or ROWS)), given.rounds)
+        tuner = Tuner(runner, gpu.backend, target, routes, _rows(given.rows or ROWS), given.rounds)
         for layer in layers:
             report = tuner.tune(layer)
             reports.append(report)
             if given.report == "text":
                 print(text.printable(_describe(report)), flush=True)
             if report["steps"]:  # at once, so that an interrupted run loses one layer at most
-                known = table.read(output)
-                table.write(output, {**known, target: {**known.get(target, {}), layer.key: report["steps"]}})
+                table.add(output, target, layer, report["steps"])
     if given.report == "json":
         print(json.dumps({"device": gpu.name, "target": target, "layers": reports}, indent=1))
     written = sum(bool(report["steps"]) for report in reports)
@@ -66,6 +65,11 @@ def _output(path: Path | None) -> Path:
     table.read(path)
     check_outputs(path.resolve().with_name(f".{path.name}.probe"))  # the table itself may exist, and is added to
     return path
+
+
+def _rows(wanted: Sequence[int]) -> list[int]:
+    """The first step covers every M from 1, so smaller M are timed too, or a prefill's tile would serve decoding."""
+    return sorted({*wanted, *(m for m in ROWS if m < min(wanted))})
 
 
 def _layers(given: argparse.Namespace) -> list[Layer]:
@@ -136,13 +140,12 @@ def dropped(probes: dict[str, Json], incumbents: Sequence[str]) -> dict[str, str
     """Why each route may not be chosen. The bits to keep are those that the bundle gives at most M today."""
     reasons = {name: probe["problem"] for name, probe in probes.items() if "problem" in probe}
     digests = {name: probe["digest"] for name, probe in probes.items() if name not in reasons}
-    votes = collections.Counter([name for name in incumbents if name in digests] or list(digests))
-    if votes:
-        standard = max(votes, key=lambda name: sum(votes[other] for other in votes if digests[other] == digests[name]))
-        reasons |= {
-            name: f"its bits differ from {standard}'s" for name in digests if digests[name] != digests[standard]
-        }
-    return reasons
+    votes = collections.Counter(name for name in incumbents if name in digests)
+    if not votes:
+        return reasons | dict.fromkeys(digests, "today's routes failed, so its bits cannot be compared")
+    standard = max(votes, key=lambda name: sum(votes[other] for other in votes if digests[other] == digests[name]))
+    differing = (name for name in digests if digests[name] != digests[standard])
+    return reasons | dict.fromkeys(differing, f"its bits differ from {standard}'s")
 
 
 def spread(times: Sequence[float]) -> float:

@@ -83,6 +83,14 @@ def _literal(value: object) -> str:
     return text if '"' in text or "\\" in text else text.translate(_QUOTES)
 
 
+def add(path: Path, target: str, layer: Layer, measured: Steps) -> None:
+    """Replaces the layer's steps up to the largest M measured, and keeps all else."""
+    table = read(path)
+    layers = table.setdefault(target, {})
+    layers[layer.key] = (*measured, *(step for step in layers.get(layer.key, ()) if step[0] > measured[-1][0]))
+    write(path, table)
+
+
 def write(path: Path, table: Table) -> None:
     path = path.resolve()  # through a link, not over it
     path.parent.mkdir(parents=True, exist_ok=True)
