@@ -8,9 +8,7 @@ import json
 import multiprocessing
 import os
 import platform
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import zipfile
@@ -24,6 +22,7 @@ import tomlkit
 from assemble import assemble
 from compile_routes import Compiler
 from sources import is_built_for, load
+from ssd_qualify.audit import read_code_object
 from toolchain import CACHE, download_wheel, pip, read_lock
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -60,24 +59,10 @@ def triton_release(version: str) -> Path:
     return folder
 
 
-def resources(path: Path) -> str:
+def resources(path: Path, entry: str) -> str:
     """Registers and spills at a glance. `ssd-qualify audit` is the judge of them."""
-    if path.suffix == ".hsaco":
-        image = path.read_bytes()
-        registers, spills = (_packed_integer(image, key) for key in (b".vgpr_count", b".vgpr_spill_count"))
-        return f"{registers:4} registers {spills:5} spilled"
-    from triton import knobs
-
-    command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(path)]
-    usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
-    return f"{usage['REG']:>4} registers {int(usage['STACK']) + int(usage['LOCAL']):5} bytes of local memory"
-
-
-def _packed_integer(image: bytes, key: bytes) -> int:
-    """The MessagePack integer that follows `key` in an hsaco's metadata."""
-    at = image.index(key) + len(key)
-    width = {0xCC: 1, 0xCD: 2, 0xCE: 4}.get(image[at])
-    return image[at] if width is None else int.from_bytes(image[at + 1 : at + 1 + width], "big")
+    read = read_code_object(path.read_bytes(), entry)
+    return f"{read.registers:4} registers {read.local_bytes:5} bytes of local memory"
 
 
 def parse(config: dict[str, Any]) -> argparse.Namespace:
@@ -96,6 +81,11 @@ def parse(config: dict[str, Any]) -> argparse.Namespace:
         parser.error("--jobs must be at least 1")
     if given.out.resolve().is_relative_to("/nix/store"):
         parser.error(f"{given.out} is in the Nix store; choose another folder")
+    if given.out.exists() and not given.out.is_dir():
+        parser.error(f"{given.out} is not a folder")
+    for variant in (given.out / f"torch-{backend}" for backend in config["general"]["backends"]):
+        if variant.exists() and not (variant / "manifest.json").exists():
+            parser.error(f"{variant} has no manifest.json, so it is not ours to replace; choose another folder")
     given.targets = [name for name in known if name in given.targets or "all" in given.targets]
     return given
 
@@ -118,8 +108,8 @@ def compile_with(triton: str | None, compiler: Compiler, given: argparse.Namespa
         outcome = "FAILED"
         if succeeded:
             path = compiler.path(route, target)
-            shared = json.loads(path.with_suffix(".json").read_text())["shared"]
-            outcome = f"{shared:7} bytes shared {resources(path)}"
+            code = json.loads(path.with_suffix(".json").read_text())
+            outcome = f"{code['shared']:7} bytes shared {resources(path, code['entry'])}"
         else:
             failed.append(f"{route.name} for {target.name}")
         print(f"{target.name:8}{route.name:44}{seconds:6.1f} s {outcome}", flush=True)
