@@ -42,16 +42,14 @@ struct Mover {
 
   DEVICE Mover(const float* matrix, i64 stride, i64 first, int lines) {
     step = ALONG_K ? SLAB : SLAB * stride;
-#pragma unroll
-    for (int v = 0; v < VECTORS; ++v) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
       const i64 valid = first + (line(v) < lines ? line(v) : 0);
       source[v] = matrix + (ALONG_K ? valid * stride + term(v) : term(v) * stride + valid);
     }
   }
 
   DEVICE void fetch(int terms_left, float fill) {
-#pragma unroll
-    for (int v = 0; v < VECTORS; ++v) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
       held[v] = Vector{{fill, fill, fill, fill}};
       if (term(v) < terms_left) held[v] = *reinterpret_cast<const Vector*>(source[v]);
       source[v] += step;
@@ -59,11 +57,9 @@ struct Mover {
   }
 
   DEVICE void publish(Slab& slab) const {
-#pragma unroll
-    for (int v = 0; v < VECTORS; ++v) {
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
       if (ALONG_K) {
-#pragma unroll
-        for (int t = 0; t < 4; ++t) slab[term(v) + t][line(v)] = held[v].at[t];
+        UNROLL for (int t = 0; t < 4; ++t) slab[term(v) + t][line(v)] = held[v].at[t];
       } else {
         *reinterpret_cast<Vector*>(&slab[term(v)][line(v)]) = held[v];
       }
@@ -76,10 +72,8 @@ struct Factors {
   Vector a[PATCH_ROWS], b[PATCH_COLUMNS];
 
   DEVICE void read(const float* a_term, const float* b_term) {
-#pragma unroll
-    for (int p = 0; p < PATCH_ROWS; ++p) a[p] = *reinterpret_cast<const Vector*>(a_term + p * ROW_STEP);
-#pragma unroll
-    for (int p = 0; p < PATCH_COLUMNS; ++p) b[p] = *reinterpret_cast<const Vector*>(b_term + p * COLUMN_STEP);
+    UNROLL for (int p = 0; p < PATCH_ROWS; ++p) a[p] = *reinterpret_cast<const Vector*>(a_term + p * ROW_STEP);
+    UNROLL for (int p = 0; p < PATCH_COLUMNS; ++p) b[p] = *reinterpret_cast<const Vector*>(b_term + p * COLUMN_STEP);
   }
 };
 
@@ -88,10 +82,8 @@ struct Sums {
   float at[PATCH_ROWS * 4 * WIDTH];
 
   DEVICE void add(const Factors& factors) {
-#pragma unroll
-    for (int i = 0; i < PATCH_ROWS * 4; ++i) {
-#pragma unroll
-      for (int step = 0; step < PATCH_COLUMNS * 4; ++step) {
+    UNROLL for (int i = 0; i < PATCH_ROWS * 4; ++i) {
+      UNROLL for (int step = 0; step < PATCH_COLUMNS * 4; ++step) {
         // Back and forth, so that each FMA finds one factor in the operand reuse cache.
         const int j = i % 2 ? PATCH_COLUMNS * 4 - 1 - step : step;
         at[i * WIDTH + j] = __fmaf_rn(factors.a[i / 4].at[i % 4], factors.b[j / 4].at[j % 4], at[i * WIDTH + j]);
@@ -130,8 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) gemm_exact(PROBLEM_PARA
   int buffer = 0;
 #pragma unroll 1
   for (int left = k; left > 0; left -= SLAB) {
-#pragma unroll
-    for (int t = 0; t < SLAB; ++t) {
+    UNROLL for (int t = 0; t < SLAB; ++t) {
       if (t == SLAB - 1) {
         // Every thread read the last of the other buffer before the previous barrier, so one barrier is enough.
         buffer ^= 1;

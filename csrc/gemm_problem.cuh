@@ -1,11 +1,7 @@
 // What the CUDA C++ GEMM kernels share: their arguments, which tile is whose, and the epilogue.
 // gemm/tile_kernel.py says the same in Triton. Define the type `Input` first.
 #pragma once
-
-#define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-
-using i64 = long long;
+#include "common.cuh"
 
 // As in gemm/routes.py.
 enum Flag {

@@ -65,8 +65,7 @@ struct Sums {
   template <bool ACROSS_K>
   DEVICE static u64 describe_terms(u32 start, u32 offset, int step) {
     const u32 leading = ACROSS_K ? PANEL : 1024;
-    return u64(1u << 30 | 1024 / 16) << 32 |
-           start + ((leading / 16 << 16) + (offset + step * term_stride(ACROSS_K)) / 16);
+    return SWIZZLED | start + ((leading / 16 << 16) + (offset + step * term_stride(ACROSS_K)) / 16);
   }
 
   DEVICE void add(u32 stage, u32 warp) {
@@ -99,14 +98,14 @@ struct Sums {
     const int lane = lane_index();
     const u32 buffer = ring + (warp * OUT_BUFFERS + piece % OUT_BUFFERS) * 16 * 128;
     if (lane == 0 && piece == 0) wait_for_stores();
-    if (lane == 0 && piece >= OUT_BUFFERS)
-      asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(OUT_BUFFERS - 1) : "memory");
+    if (lane == 0 && piece >= OUT_BUFFERS) wait_for_stores<OUT_BUFFERS - 1>();
     __syncwarp();
 #if INPUT_BYTES == 2
-    UNROLL for (int i = 0; i < PIECE; i += 8)
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-                   ::"r"(pack(v[i], v[i + 1])), "r"(pack(v[i + 2], v[i + 3])), "r"(pack(v[i + 4], v[i + 5])),
-                   "r"(pack(v[i + 6], v[i + 7])), "r"(buffer + in_panel(lane % 16, i / 4 + lane / 16)) : "memory");
+    UNROLL for (int i = 0; i < PIECE; i += 8) {
+      u32 pairs[4];
+      UNROLL for (int r = 0; r < 4; ++r) pairs[r] = pack(v[i + 2 * r], v[i + 2 * r + 1]);
+      store_pairs_straight(pairs, buffer + in_panel(lane % 16, i / 4 + lane / 16));
+    }
 #else
     UNROLL for (int r = 0; r < PIECE / 2; ++r) {
       const u32 to = buffer + in_panel(row_of_pair(r) % 16, column_of_pair(r) / 4) + lane % 2 * 8;

@@ -1,14 +1,7 @@
 // PTX wrappers for sm_90a: barriers, the copy engine, matrix loads and warp-group products.
 // Define BF16 as 1 or 0 (fp16) first. Shared memory is addressed by its 32-bit offset.
 #pragma once
-
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-
-#define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#include "common.cuh"
 
 #if BF16
 #define HALF "bf16"
@@ -118,7 +111,8 @@ DEVICE void store_panel(u32 panel, const TensorMap& map, const Coordinates& at) 
 }
 
 // Waits until this thread's stores have read their panels, which may then be overwritten.
-DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+template <int STILL_RUNNING = 0>
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_RUNNING) : "memory"); }
 
 DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
@@ -186,18 +180,23 @@ DEVICE void load_transposed(Fragment& f, u32 panel) {
                  : "r"(transposed_address(panel, k)) : "memory");
 }
 
+// Stores 16 columns, of which a thread has four pairs.
+DEVICE void store_pairs_transposed(const u32* pairs, u32 to) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
+               ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(to) : "memory");
+}
+
+DEVICE void store_pairs_straight(const u32* pairs, u32 to) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+               ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(to) : "memory");
+}
+
 DEVICE void store_transposed(const Fragment& f, u32 panel) {
-  UNROLL for (int k = 0; k < 4; ++k)
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
-                 ::"r"(f[4 * k]), "r"(f[4 * k + 1]), "r"(f[4 * k + 2]), "r"(f[4 * k + 3]),
-                 "r"(transposed_address(panel, k)) : "memory");
+  UNROLL for (int k = 0; k < 4; ++k) store_pairs_transposed(f + 4 * k, transposed_address(panel, k));
 }
 
 DEVICE void store_straight(const Fragment& f, u32 panel) {
-  UNROLL for (int k = 0; k < 4; ++k)
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
-                 ::"r"(f[4 * k]), "r"(f[4 * k + 1]), "r"(f[4 * k + 2]), "r"(f[4 * k + 3]),
-                 "r"(straight_address(panel, k)) : "memory");
+  UNROLL for (int k = 0; k < 4; ++k) store_pairs_straight(f + 4 * k, straight_address(panel, k));
 }
 
 // ---- Warp-group products, all 64×64×64. They run on after the call, until `products_wait`.
@@ -212,10 +211,11 @@ DEVICE void products_commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int STILL_RUNNING>
 DEVICE void products_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory"); }
 
-// The 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next. `offset` is in bytes.
-DEVICE u64 describe(u32 panel, u32 offset) {
-  return u64(1u << 30 | 1024 / 16) << 32 | ((1024 / 16) << 16) + panel / 16 + offset / 16;
-}
+// A descriptor's upper word: the 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next.
+constexpr u64 SWIZZLED = u64(1u << 30 | 1024 / 16) << 32;
+
+// `offset` is in bytes.
+DEVICE u64 describe(u32 panel, u32 offset) { return SWIZZLED | ((1024 / 16) << 16) + panel / 16 + offset / 16; }
 
 #define EIGHT(how, d, i) how(d[i]), how(d[i + 1]), how(d[i + 2]), how(d[i + 3]), \
                          how(d[i + 4]), how(d[i + 5]), how(d[i + 6]), how(d[i + 7])

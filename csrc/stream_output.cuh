@@ -65,9 +65,7 @@ DEVICE void read_out(Narrow& y, const State& state, int shift, bool steps_may_be
     const u32 causal = (behind >= 0 ? 0xffffu : 0) | (behind >= -1 ? 0xffff0000u : 0);
     mixed[i] = pack(scores[2 * i] * weight[2 * i], scores[2 * i + 1] * weight[2 * i + 1]) & causal;
   }
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
-               ::"r"(mixed[0]), "r"(mixed[1]), "r"(mixed[2]), "r"(mixed[3]),
-               "r"(transposed_address(stage.mixed(), 0)) : "memory");
+  store_pairs_transposed(mixed, transposed_address(stage.mixed(), 0));
   publish_shared();
 
   UNROLL for (int n = 0; n < PANELS; ++n) {
