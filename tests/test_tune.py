@@ -96,7 +96,9 @@ def test_a_file_that_is_no_table_is_left_alone(harness, tune, text):
 
 def test_the_committed_table_can_be_read_and_names_only_routes(k):
     names = {route["name"] for route in k.routes()}
-    found = table.read(Path(__file__).parent.parent / command.TABLE)
+    path = Path(__file__).parent.parent / command.TABLE
+    found = table.read(path)
+    assert table.render(found) == path.read_text(), "the file is not as `tune` writes it"
     assert {name for layers in found.values() for steps in layers.values() for _, name in steps} <= names
 
 

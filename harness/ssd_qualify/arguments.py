@@ -12,6 +12,7 @@ from typing import Any
 
 from .audit import command as audit_command
 from .selection import FULL_REPEAT, SUITES
+from .text import add_report_option
 from .tune.command import ROWS, SHAPES, TABLE
 
 _BUNDLE = "a folder or an export (default: result)"
@@ -146,7 +147,7 @@ def parser() -> argparse.ArgumentParser:
         if bundle:
             sub.add_argument("bundle", nargs="?", type=_path, default="result", metavar="BUNDLE", help=bundle)
         if json:
-            sub.add_argument("--report", choices=("text", "json"), default="text", help="what standard output gets")
+            add_report_option(sub)
         return sub
 
     _add_run(command("run", "prove provenance, check every route and write the artifact", bundle=_BUNDLE, json=True))

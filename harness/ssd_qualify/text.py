@@ -1,8 +1,13 @@
-"""Plain-text tables and numbers."""
+"""What a command prints: plain-text tables and numbers, or JSON if asked."""
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterable, Sequence
+
+
+def add_report_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", choices=("text", "json"), default="text", help="what standard output gets")
 
 
 def printable(text: str) -> str:

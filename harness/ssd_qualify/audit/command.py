@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..bundle import Json, Variant, read_variants
 from ..errors import FAILED, PASSED, Refusal
-from ..text import printable, table
+from ..text import add_report_option, printable, table
 from . import amdgcn, rules, sass
 from .reader import read_code_object
 
@@ -33,7 +33,7 @@ _COLUMNS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nvdisasm", metavar="PATH", help="default: the newer of Triton's and the one on PATH")
-    parser.add_argument("--report", choices=("text", "json"), default="text", help="what standard output gets")
+    add_report_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,7 @@
-"""Measured choices of route, which `ssd-qualify tune` writes. A key is (dtype, op, precision, k, n)."""
+"""The routes that `ssd-qualify tune` found fastest. It rewrites this file.
+
+{target: {(dtype, op, precision, K, N): ((largest M, route), ...)}}, with M ascending.
+"""
 
 from __future__ import annotations
 
