@@ -31,7 +31,7 @@ struct LaneInputs { Raw dt[2], A, bias; };
 template <class Problem>
 DEVICE void work_out_decays(Decays& decays, const Problem& p, const LaneInputs& inputs, int live) {
   const int lane = lane_index();
-  const float rate = inputs.A.value() * LOG2_E;
+  const float A = inputs.A.value(), rate = (A < float(MIN_RATE) ? float(MIN_RATE) : A) * LOG2_E;
   float step[2], log2_decay[2];
   UNROLL for (int i = 0; i < 2; ++i) {
     float value = inputs.dt[i].value() + inputs.bias.value();

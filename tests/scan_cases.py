@@ -44,3 +44,30 @@ def recurrence(given, cuts=None, softplus=True, limit=(0.0, float("inf"))):
 def assert_near(actual, expected, bound=2e-5):
     error = (actual.double() - expected).norm() / expected.norm()
     assert actual.shape == expected.shape and error <= bound, f"{actual.shape}, {expected.shape}: error {error}"
+
+
+def assert_empty_scan(k, device, axis):
+    given = inputs(device, **{axis: 0}, dtype=torch.bfloat16)
+    leaves = [tensor.requires_grad_() for tensor in given.values()]
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # fills new tensors with NaN
+    try:
+        out, final = k.mamba_chunk_scan_combined(**given, chunk_size=4, return_final_states=True)
+        *others, d_initial = torch.autograd.grad(out.sum() + final.sum(), leaves)
+    finally:
+        torch.use_deterministic_algorithms(before)
+    assert out.shape == given["x"].shape and torch.equal(final, given["initial_states"]), final
+    assert not any(gradient.any() for gradient in others) and (d_initial == 1).all(), others
+
+
+def assert_total_decay(k, device, rate, dtype):
+    """The last block is not full, and its padding must not turn 0·A into NaN."""
+    given = inputs(device, batch=1, length=67, dtype=dtype)
+    given["A"][0] = rate
+    leaves = [tensor.requires_grad_() for tensor in given.values()]
+    results = k.mamba_chunk_scan_combined(**given, chunk_size=64, dt_softplus=True, return_final_states=True)
+    out, (state,) = recurrence({**given, "A": given["A"].clamp(min=-1e30)})
+    losses = (sum(tensor.double().sin().sum() for tensor in side) for side in (results, (out, state)))
+    gradients, exact = (torch.autograd.grad(loss, leaves) for loss in losses)
+    for result, value in zip((*results, *gradients), (out, state, *exact), strict=True):
+        assert_near(result, value, 1e-4 if dtype == torch.float32 else 1e-2)

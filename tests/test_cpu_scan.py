@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gemm_cases import assert_same_bits
-from scan_cases import inputs
+from scan_cases import assert_empty_scan, assert_near, assert_total_decay, inputs, recurrence
 from ssd_qualify.checks import scan_checks
 from ssd_qualify.checks.cases import Case
 from ssd_qualify.checks.trial import Trial
@@ -58,7 +58,7 @@ def threads(request):
         {"dtype": "fp16", "softplus": False, "dtypes": {"A": "bf16", "D": "fp16", "initial_states": "bf16"}},
         {"D": None, "z": False, "bias": False, "initial": None, "final": False, "length": 64},
         {"heads": 6, "groups": 2, "headdim": 65, "dstate": 256, "decay": "slow", "flows": ["final_states"]},
-        *({"decay": decay} for decay in ("steep", "mixed", "spiked")),
+        *({"decay": decay} for decay in ("steep", "mixed", "spiked", "total")),
         *({"length": length} for length in (0, 1, 63, 65, 1100)),
         LABELLED,
         PACKED,
@@ -122,6 +122,25 @@ def test_a_non_finite_input_spoils_only_the_rest_of_its_sequence(check, operatio
     names = ("x", "dt", "B", "C", "z") + ("out",) * (operation == "scan_backward")
     planted = [(name, value, token) for name in names for value, token in (("nan", 70), ("inf", -1))]
     check(operation, scan_checks.non_finite, {**BASE, **PACKED}, 3, planted)
+
+
+@pytest.mark.parametrize("empty", ("batch", "length", "heads"))
+def test_an_empty_axis_gives_no_output_and_zero_gradients(cpu, empty):
+    assert_empty_scan(cpu, "cpu", empty)
+
+
+def test_an_infinite_rate_forgets_all_but_the_last_token(cpu):
+    assert_total_decay(cpu, "cpu", -float("inf"), torch.float32)
+
+
+def test_growth_beyond_float32_overflows_and_never_saturates(cpu):
+    given = inputs("cpu", batch=1, length=64, heads=1)
+    given["x"][:, 0], given["x"][:, 1:] = 1e-20, 0.0
+    for name, value in (("dt", 1.0), ("dt_bias", 0.0), ("A", 1.5), ("initial_states", 0.0)):
+        given[name].fill_(value)
+    out = cpu.mamba_chunk_scan_combined(**given, chunk_size=64)
+    assert_near(out[:, :59], recurrence(given, softplus=False)[0][:, :59])
+    assert not out[:, 60:].isfinite().any(), "exp(1.5 · 60) is beyond float32"
 
 
 @pytest.mark.parametrize("layout", ("projection", "offset", "transposed", "sequence_major", "padded"))

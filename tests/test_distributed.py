@@ -47,6 +47,7 @@ def test_pieces_of_any_length(three, lengths, options):
         {"dt_limit": (0.03, 0.1)},
         {"final": False, "check_ranks": False},
         {"steep": 1e7},
+        {"steep": float("inf"), "dt_limit": (0.0, 0.0)},
         {"sizes": {"batch": 0}},
         {"sizes": {"batch": 1, "heads": 3, "headdim": 5, "dstate": 3}},
         {"sizes": {**MODEL, "dtype": torch.bfloat16}},

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from scan_cases import assert_near, inputs, recurrence
+from scan_cases import assert_empty_scan, assert_near, assert_total_decay, inputs, recurrence
 
 pytestmark = pytest.mark.on_device
 
@@ -111,14 +111,15 @@ def test_what_is_no_tensor_is_named(k, device):
         k.mamba_chunk_scan_combined(**{**inputs(device), "D": 1.0}, chunk_size=4)
 
 
-@pytest.mark.parametrize("empty", ("batch", "length"))
-def test_no_tokens_give_no_output_and_zero_gradients(k, device, empty):
-    given = inputs(device, **{empty: 0}, dtype=torch.bfloat16)
-    leaves = [tensor.requires_grad_() for tensor in given.values()]
-    out, final = k.mamba_chunk_scan_combined(**given, chunk_size=4, return_final_states=True)
-    assert out.shape == given["x"].shape and torch.equal(final, given["initial_states"]), final
-    *others, d_initial = torch.autograd.grad(out.sum() + final.sum(), leaves)
-    assert not any(gradient.any() for gradient in others) and (d_initial == 1).all(), others
+@pytest.mark.parametrize("empty", ("batch", "length", "heads"))
+def test_an_empty_axis_gives_no_output_and_zero_gradients(k, device, empty):
+    assert_empty_scan(k, device, empty)
+
+
+@pytest.mark.parametrize("dtype", (torch.float32, torch.float16), ids=str)
+@pytest.mark.parametrize("rate", (-float("inf"), -3e38))
+def test_an_infinite_rate_forgets_all_but_the_last_token(k, device, rate, dtype):
+    assert_total_decay(k, device, rate, dtype)
 
 
 @pytest.mark.parametrize("limit", ([0, 1e39], torch.tensor([0.0, float("inf")])), ids=("beyond float32", "tensor"))

@@ -21,6 +21,7 @@ from .runtime.ranks import Ranks
 from .scan import op
 from .scan.backward import initial_gradient
 from .scan.problem import Problem
+from .scan.routes import MIN_RATE
 from .scan.validation import check_chunk_size, check_tensors, checked_limits, in_dtype_of
 
 
@@ -165,7 +166,7 @@ def _decay(piece: _Piece) -> torch.Tensor:
     """(batch, heads), over the whole piece. Under steep decay it is 0, and nothing divides by it."""
     step = piece.dt.float() if piece.dt_bias is None else piece.dt.float() + piece.dt_bias
     step = (functional.softplus(step) if piece.softplus else step).clamp(piece.dt_min, piece.dt_max)
-    return (step * piece.A).sum(1, dtype=torch.float64).exp().float()
+    return (step * piece.A.float().clamp(min=MIN_RATE)).sum(1, dtype=torch.float64).exp().float()
 
 
 def _marks(seq_idx: torch.Tensor) -> torch.Tensor:

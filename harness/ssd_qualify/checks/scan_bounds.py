@@ -26,7 +26,7 @@ STEEP_WHOLE = {_BF16: 1e-2, _FP16: 1e-2, _FP32: 1e-3}
 # What may remain of a value that vanishes, for inputs of order 1.
 FLOOR = 2.0**-40
 
-_STEEP = ("steep", "mixed", "spiked")
+_STEEP = ("steep", "mixed", "spiked", "total")
 
 
 def judge(trial: Trial, problem: Problem, results: Tensors) -> None:

@@ -143,8 +143,9 @@ def _steep(scope: Scope) -> Cases:
         {"decay": "mixed", "bias": False, "softplus": False},
         {"decay": "steep"},
         {"decay": "spiked"},
+        {"decay": "total"},
     ]
-    for variant in variants[: 3 if scope.suite == "full" else 1]:
+    for variant in variants[: None if scope.suite == "full" else 1]:
         yield from _sweep(scope, [variant], str(variant["decay"]), dtypes={"dt": "fp32"})
 
 
@@ -297,7 +298,7 @@ _SHARED = (
     _float64("shapes", _shapes, "full quick first", "Tiny, odd and widest headdim, dstate, heads and groups"),
     _float64("options", _options, "full quick first", "Each option alone, none, and all together"),
     _float64("dtypes", _dtypes, "full quick", "Parameters and states in each dtype"),
-    _float64("steep", _steep, "full quick first", "Decay up to 1e6 a token, uniform and among gentle tokens"),
+    _float64("steep", _steep, "full quick first", "Steep and total decay, uniform and among gentle tokens"),
     _float64("packed", _packed, "full quick sanitizer first", "Packed and empty sequences, on and off block edges"),
     _float64("bad_boundaries", _bad_boundaries, "full quick sanitizer first", "Wild seq_idx and cu_seqlens values"),
     check(run.independence, _independence, "full quick first", "A sequence has the same bits alone and among others"),

@@ -19,6 +19,7 @@ PER_HEAD = ("A", "D", "dt_bias")
 DIFFERENTIABLE = (*PER_TOKEN, *PER_HEAD, "initial_states")
 
 _INDEX_DTYPES = {"int32": torch.int32, "int64": torch.int64}
+_RATES = {"slow": (0.01, 0.1), "steep": (1e6, 1e7), "mixed": (5e5, 1e6), "total": (2.5e38, 3.3e38)}
 
 
 class Span(NamedTuple):
@@ -40,7 +41,8 @@ class Spec:
     offsets:  `cu_seqlens`, valid or not.
     dtypes:   of dt, A, D, dt_bias, initial_states and varlen_states, where not the usual.
     decay:    "gentle" as in a trained model; "slow" to remember thousands of tokens; "steep" for |A·Δ| of 1e3 to
-              1e6 everywhere; "mixed" for up to 1e6 at one token in eight; "spiked" for 20 to 400 at one in eight.
+              1e6 everywhere; "mixed" for up to 1e6 at one token in eight; "spiked" for 20 to 400 at one in eight;
+              "total" for an A so near float32's end that A·log2(e) overflows.
     flows:    the outputs that gradients flow from.
     """
 
@@ -171,7 +173,7 @@ def _expanded(runs: Sequence[Sequence[int]]) -> list[int]:
 def _steps(spec: Spec, draws: Draws) -> Tensors:
     """dt, A and dt_bias. Steepness comes from A, since a huge Δ would overflow a true fp16 output."""
     shape = (spec.batch, spec.length, spec.heads)
-    rates = {"slow": (0.01, 0.1), "steep": (1e6, 1e7), "mixed": (5e5, 1e6)}.get(spec.decay, (1.0, 16.0))
+    rates = _RATES.get(spec.decay, (1.0, 16.0))
     low, high = (1e-8, 1e-7) if spec.decay == "mixed" else (1e-3, 1e-1)
     step = draws.uniform(shape, math.log(low), math.log(high)).exp_()
     if spec.decay in ("mixed", "spiked"):

@@ -42,9 +42,11 @@ def backward(
 
     `d_last` is the gradient of the last state of each row, or of each sequence of `cu_seqlens`.
     """
+    tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states)
+    if not x.shape[2]:  # B and C still have elements, which no head would write
+        return [tensor.new_zeros(tensor.shape) for tensor in tensors if tensor is not None]
     if goes_plain(x, "scan", "scan_backward"):
-        tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens)
-        return plain.backward(d_out, d_last, *tensors, softplus, dt_min, dt_max)
+        return plain.backward(d_out, d_last, *tensors, seq_idx, cu_seqlens, softplus, dt_min, dt_max)
     options = (softplus, dt_min, dt_max, d_last is not None and len(d_last) > 1)
     problem = Problem(x, dt, A, B, D, dt_bias, initial_states, seq_idx, cu_seqlens, *options)
     values, keys, queries = Operand(x), Operand(B), Operand(C)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import LOG2_E, given, softplus
+from ..runtime.triton_math import LOG2_E, given, kind_of, load_any, softplus
 from . import routes
 
 BLOCK = tl.constexpr(routes.BLOCK)
@@ -11,6 +11,7 @@ CHUNK = tl.constexpr(routes.CHUNK)
 TILES = tl.constexpr(routes.TILES)
 LANE = tl.constexpr(routes.LANE)
 MIN_LOG2_DECAY = tl.constexpr(routes.MIN_LOG2_DECAY)
+MIN_RATE = tl.constexpr(routes.MIN_RATE)
 DT_KIND = tl.constexpr(routes.DT_KIND)
 A_KIND = tl.constexpr(routes.A_KIND)
 D_KIND = tl.constexpr(routes.D_KIND)
@@ -32,6 +33,12 @@ def padded(width: tl.tensor) -> tl.tensor:
 @triton.jit
 def activated(value: tl.tensor, flags: tl.tensor) -> tl.tensor:
     return tl.where((flags & SOFTPLUS) != 0, softplus(value), value)
+
+
+@triton.jit
+def read_rate(A: tl.tensor, flags: tl.tensor, head: tl.tensor) -> tl.tensor:
+    rate = load_any(A, kind_of(flags, A_KIND), head, True)
+    return tl.where(rate < MIN_RATE, MIN_RATE, rate)
 
 
 @triton.jit

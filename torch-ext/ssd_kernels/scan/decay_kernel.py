@@ -30,7 +30,7 @@ def ssd_decay(
 ) -> None:  # fmt: skip
     head, window = tl.program_id(0) % heads, tl.program_id(0) // heads
     tokens = (batch * length).to(tl.int64)
-    rate = load_any(A, kind_of(flags, common.A_KIND), head, True)
+    rate = common.read_rate(A, flags, head)
     shift = load_any(bias, kind_of(flags, common.BIAS_KIND), head, True)
     # The chunks that begin among this window's tokens: at most one of each span. Spans may have gaps between them.
     opening, count = window * CHUNK, common.span_count(spans, batch)

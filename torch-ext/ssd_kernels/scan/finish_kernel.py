@@ -33,7 +33,7 @@ def ssd_finish(
     head, window = tl.program_id(0) % heads, tl.program_id(0) // heads
     tokens = (batch * length).to(tl.int64)
     width, depth, parts = common.padded(headdim), common.padded(dstate), tl.cdiv(headdim, LANE)
-    rate = load_any(A, kind_of(flags, common.A_KIND), head, True)
+    rate = common.read_rate(A, flags, head)
     shift = load_any(bias, kind_of(flags, common.BIAS_KIND), head, True)
     t = tl.arange(0, CHUNK)
     d_rate, d_shift, d_skip = (

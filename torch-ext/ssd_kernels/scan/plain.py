@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from ..runtime import rehearsal
 from .plain_blocks import Blocks
 from .plain_waves import Wave, list_spans, list_waves, padded
+from .routes import MIN_RATE
 
 
 def forward(*arguments: Any) -> list[torch.Tensor]:
@@ -57,7 +58,7 @@ class _Call:
         self.x, self.B, self.C = x.flatten(0, 1), B.flatten(0, 1), C.flatten(0, 1)
         self.no_state = self._zeros(self.heads, padded(self.headdim), padded(self.dstate))
         self.z = None if z is None else z.flatten(0, 1)
-        self.A, self.initial = A.double(), initial_states
+        self.A, self.initial = A.double().clamp(min=MIN_RATE), initial_states
         self.D = None if D is None else (D if D.dim() == 2 else D[:, None]).float()
 
         self.raw = raw = dt.flatten(0, 1).double() + (0.0 if dt_bias is None else dt_bias.double())
@@ -167,9 +168,13 @@ class _Call:
             source, sink = (span.initial, span.final)[::direction]
             entered.append(self._state(sources, source) if state is None else state)
             goes_on = block.end < span.end if direction > 0 else block.start > span.start
-            state = (entered[-1] * kept).add_(term) if goes_on else None
-            if not goes_on and sinks is not None:
-                _store(sinks, sink, (entered[-1] * kept).add_(term))
+            state = None
+            if goes_on or sinks is not None:
+                leaving = (entered[-1] * kept).add_(term)
+                if goes_on:
+                    state = leaving
+                else:
+                    _store(sinks, sink, leaving)
         return torch.stack(entered[::direction]), state
 
     def _state(self, states: torch.Tensor | None, slot: int) -> torch.Tensor:

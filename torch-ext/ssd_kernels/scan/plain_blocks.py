@@ -25,22 +25,29 @@ from .routes import BLOCK, MIN_LOG2_DECAY
 
 # Smaller decays count as 0, since subnormal numbers slow a CPU down a hundredfold.
 _LEAST_DECAY = 2.0**-100
-_MAX_LOG = 88.72  # of float32. exp is slow beyond it, where only the masked half of a block goes.
+_MAX_LOG = 88.72  # of float32. exp is slow beyond it.
 
 
 class Blocks:
     def __init__(self, x: torch.Tensor, B: torch.Tensor, step: torch.Tensor, A: torch.Tensor) -> None:
         """`A` is float64, so that differences of c stay precise after a steep token."""
         self.x, self.B, self.step = x, B, step
-        self._c = (step * A[:, None]).clamp_(min=MIN_LOG2_DECAY * math.log(2)).cumsum(-1)
-        self.read, self._remaining = _decay(self._c), _decay(self._c[..., -1:] - self._c)
+        logs = (step * A[:, None]).clamp_(min=MIN_LOG2_DECAY * math.log(2))
+        self._c = logs.cumsum(-1)
+        # Unless a state grows, only the masked half of a block can overflow, and a ceiling changes no result.
+        self._ceiling = _MAX_LOG if logs.max().item() <= 0 else math.inf
+        self.read, self._remaining = self._decay(self._c), self._decay(self._c[..., -1:] - self._c)
         self.kept = self.read[..., -1, None, None]
+
+    def _decay(self, logs: torch.Tensor) -> torch.Tensor:
+        clamped = logs.float().clamp_(math.log(_LEAST_DECAY) - 1, self._ceiling)
+        return torch.threshold_(clamped.exp_(), _LEAST_DECAY, 0.0)
 
     def _between(self) -> torch.Tensor:
         """Only j ≤ i has a meaning. c is split in two float32 terms, which spares a float64 tensor of this size."""
         high = self._c.float()
         low = (self._c - high).float()
-        return _decay((high[..., None, :] - high[..., None]).add_(low[..., None, :]).sub_(low[..., None]))
+        return self._decay((high[..., None, :] - high[..., None]).add_(low[..., None, :]).sub_(low[..., None]))
 
     @cached_property
     def _written(self) -> torch.Tensor:
@@ -95,10 +102,6 @@ class Blocks:
         """Multiplies each head's weights by its group's scores, in place."""
         weights.unflatten(1, (self.B.shape[1], -1)).mul_(scores[:, :, None])
         return weights
-
-
-def _decay(logs: torch.Tensor) -> torch.Tensor:
-    return torch.threshold_(logs.float().clamp_(math.log(_LEAST_DECAY) - 1, _MAX_LOG).exp_(), _LEAST_DECAY, 0.0)
 
 
 def _total(tensor: torch.Tensor) -> torch.Tensor:

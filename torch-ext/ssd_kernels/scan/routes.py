@@ -18,6 +18,8 @@ MAX_SEGMENTS = 6  # that Hopper's sweeps cut a sequence into, to keep idle proce
 
 # A token's decay is at least 2**this, which is 0 in float32. Sums of logarithms then keep their precision.
 MIN_LOG2_DECAY = -150.0
+# A steeper A counts as this. Then A·log2(e) is finite, and a step of 0, as in padding, decays nothing.
+MIN_RATE = -(2.0**127)
 
 # Small tensors are read in whichever dtype they have. `flags` holds the kind of each, at these positions.
 DT_KIND, A_KIND, D_KIND, BIAS_KIND, INITIAL_KIND, VARLEN_KIND = range(0, 12, 2)
@@ -65,7 +67,7 @@ def _projections_args(dtype: str) -> tuple[Arg, ...]:
 
 PANEL = 64 * 64 * 2  # bytes of shared memory
 _CUDA_CONSTANTS = (
-    "CHUNK MAX_SEGMENTS MIN_LOG2_DECAY SOFTPLUS D_PER_CHANNEL GATED IN_PLACE "
+    "CHUNK MAX_SEGMENTS MIN_LOG2_DECAY MIN_RATE SOFTPLUS D_PER_CHANNEL GATED IN_PLACE "
     "DT_KIND A_KIND D_KIND BIAS_KIND INITIAL_KIND VARLEN_KIND"
 )
 
