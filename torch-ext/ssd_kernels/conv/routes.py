@@ -64,6 +64,13 @@ def _arguments(slot: str, dtype: str, vector: int) -> tuple[Arg, ...]:
     )
 
 
+_MAX_REGISTERS = {
+    FORWARD: {"vector": 96, "strided": 128, "wide": 128},
+    BACKWARD: {"vector": 168, "strided": 256, "wide": 168},
+    UPDATE: {"vector": 72, "strided": 72, "wide": 96},
+}
+
+
 def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, steps: int, warps: int = 2) -> Route:
     kernel = {FORWARD: "forward", BACKWARD: "backward", UPDATE: "update"}[slot]
     admits: dict[str, Any] = {"dtype": dtype} if dtype else {}
@@ -77,6 +84,7 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, step
         args=_arguments(slot, dtype or "i16", vector),
         targets=EVERYWHERE,
         tile={"tokens": steps, "channels": channels},
+        max_registers=_MAX_REGISTERS[slot][name],
     )
 
 
@@ -93,7 +101,7 @@ def _small(slot: str, tile: dict[str, int], *arguments: Arg) -> Route:
     step = slot.partition(".")[2]
     constants = {name.upper(): extent for name, extent in tile.items()}
     source = TritonSource(f"conv.{step}_kernel", f"ssd_conv_{step}", constants, warps=2)
-    return Route(f"conv.{step}", (slot,), {}, source, arguments, EVERYWHERE, tile=tile)
+    return Route(f"conv.{step}", (slot,), {}, source, arguments, EVERYWHERE, tile=tile, max_registers=72)
 
 
 ROUTES = (

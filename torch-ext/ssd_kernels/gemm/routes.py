@@ -172,6 +172,7 @@ def _transpose(side: int) -> Route:
         ),
         targets=("sm_80", *HOPPER, *AMD),
         tile={"side": side},
+        max_registers=64,
     )
 
 
@@ -188,6 +189,7 @@ def _copy(rows: int, columns: int) -> Route:
         ),
         targets=EVERYWHERE,
         tile={"rows": rows, "columns": columns},
+        max_registers=64,
     )
 
 
@@ -200,6 +202,7 @@ def _ends(groups: int) -> Route:
         args=(Arg("counts", "*i32"), Arg("ends", "*i64"), *args("stride m", "i64"), *args("groups itemsize", "i32")),
         targets=EVERYWHERE,
         tile={"groups": groups},
+        max_registers=64,
     )
 
 

@@ -63,6 +63,7 @@ def _passes() -> Iterator[Route]:
             args=(*_matrices(matrices, f"*{dtype}"), *more, *_SHARED),
             targets=EVERYWHERE,
             tile=tile._asdict(),
+            max_registers=80 if slot == FORWARD else 168,
         )
 
 
@@ -76,6 +77,7 @@ ROUTES = (
         args=(*_matrices("x z dy", "*i16"), _PARAMETERS[0], *_GROUPS, *args("size flags", "i32")),
         targets=EVERYWHERE,
         tile={"columns": 4096},
+        max_registers=168,
     ),
     Route(
         name="norm.totals",
@@ -91,5 +93,6 @@ ROUTES = (
         ),
         targets=EVERYWHERE,
         tile={"strips": 128, "columns": 64},
+        max_registers=80,
     ),
 )

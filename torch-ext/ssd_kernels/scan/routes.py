@@ -262,6 +262,7 @@ def _elementwise() -> Iterator[Route]:
             args=arguments,
             targets=EVERYWHERE,
             tile={"tokens": CHUNK},
+            max_registers={DECAY: 64, GATE: 256 if dtype == "fp32" else 128, FINISH: 168}[slot],
         )
 
     yield route(DECAY, None, {}, *STEP_ARGS, Arg("decays", "*fp32"), *_SHAPE_ARGS, *args("planes period flags", "i32"))

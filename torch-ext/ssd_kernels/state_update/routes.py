@@ -49,6 +49,7 @@ def _quads(name: str, dtype: str, matrix: bool, warps: int, **where: Any) -> Rou
         source=TritonSource("state_update.quads_kernel", "ssd_state_update_quads", constants, warps),
         args=(*_arguments(dtype, matrix), Arg("team_bits", "i32")),
         tile={"elements": LANES * QUAD * QUAD},
+        max_registers=96 if matrix else 64,
         **where,
     )
 
@@ -61,6 +62,7 @@ STRIDED = Route(
     args=(*_arguments(None, True), Arg("state_entry", "i64"), *args("A_entry B_entry C_entry", "i32")),
     targets=EVERYWHERE,
     tile={"channels": 4, "states": 64},
+    max_registers=72,
 )
 
 # No two threads may hold one element of a state that is updated in place, so CDNA gets half as many of its wide warps.

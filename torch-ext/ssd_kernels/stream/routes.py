@@ -50,7 +50,7 @@ def _portable(slot: str, constants: dict[str, int], *arguments: Arg) -> Route:
     step = slot.partition(".")[2]
     module = "plan_kernel" if slot == PLAN else "copy_kernels"
     source = TritonSource(f"stream.{module}", f"ssd_stream_{step}", constants)
-    return Route(name=slot, slots=(slot,), admits={}, source=source, args=arguments, targets=EVERYWHERE)
+    return Route(slot, (slot,), {}, source, arguments, EVERYWHERE, max_registers=64)
 
 
 # The copies move 32-bit words, whatever the dtype, so their strides and widths are in words.
