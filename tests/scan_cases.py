@@ -61,9 +61,10 @@ def assert_empty_scan(k, device, axis):
 
 
 def assert_total_decay(k, device, rate, dtype):
-    """The last block is not full, and its padding must not turn 0·A into NaN."""
+    """Some tokens have Δ = 0, as has the padding of the last block. Neither may turn 0·A into NaN."""
     given = inputs(device, batch=1, length=67, dtype=dtype)
-    given["A"][0] = rate
+    given["A"][0], given["dt"][:, 5:40] = rate, -1e4
+    given["C"][:, 5:40] *= 8  # so that A times the gradient of their decay overflows
     leaves = [tensor.requires_grad_() for tensor in given.values()]
     results = k.mamba_chunk_scan_combined(**given, chunk_size=64, dt_softplus=True, return_final_states=True)
     out, (state,) = recurrence({**given, "A": given["A"].clamp(min=-1e30)})

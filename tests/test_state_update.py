@@ -51,6 +51,16 @@ def random_calls(k, device):
         assert_updates(k.selective_state_update, given, dt_softplus=bool(seed % 2))
 
 
+def infinite_rates(k, device):
+    for dstate, shared in ((4, True), (4, False), (3, False)):
+        given = inputs(device, dstate=dstate)
+        given["dt"][0], steep = -1e4, torch.full_like(given["A"], -torch.inf)
+        expected = by_definition(**{**given, "A": steep.clamp(min=-1e30)}, dt_softplus=True)
+        given["A"] = steep[:, :1, :1].expand_as(steep) if shared else steep
+        out = k.selective_state_update(**given, dt_softplus=True)
+        torch.testing.assert_close((out, given["state"]), tuple(value.float() for value in expected))
+
+
 def axes_of_one(k, device):
     given = inputs(device, heads=1)
     flat = {name: t.squeeze(0 if name in ("A", "D", "dt_bias") else 1).clone() for name, t in given.items()}
@@ -90,7 +100,9 @@ def compiled(k, device):
     assert torch.equal(out, expected) and torch.equal(given["state"], twin["state"])
 
 
-BEHAVIOURS = pytest.mark.parametrize("behaviour", (random_calls, axes_of_one, slots, empty_inputs, compiled))
+BEHAVIOURS = pytest.mark.parametrize(
+    "behaviour", (random_calls, infinite_rates, axes_of_one, slots, empty_inputs, compiled)
+)
 
 
 @pytest.mark.on_device

@@ -88,9 +88,10 @@ def ssd_finish(
         # Where the decay is 0, so is this gradient. What was computed is rounding, which A·Δ would magnify.
         d_log_decay = tl.where(live & (common.log2_decays(step, rate) != common.MIN_LOG2_DECAY), d_log_decay, 0.0)
         self_score = tl.load(self_scores + head // (heads // groups) * tokens + token, live, other=0.0)
-        d_step = (columns + diagonal * self_score + leaving) + rate * d_log_decay
         unclamped = common.activated(raw, flags)
-        d_raw = tl.where((flags & common.SOFTPLUS) != 0, d_step * sigmoid(raw), d_step)
+        slope = tl.where((flags & common.SOFTPLUS) != 0, sigmoid(raw), 1.0)
+        # The slope meets A first: where it is 0, a steep A times the decay's gradient may overflow.
+        d_raw = (columns + diagonal * self_score + leaving) * slope + (rate * slope) * d_log_decay
         d_raw = tl.where(~live | (unclamped < dt_min) | (unclamped > dt_max), 0.0, d_raw)
         store_any(d_dt, kind_of(flags, common.DT_KIND), token.to(tl.int64) * heads + head, d_raw, live)
         d_rate += step * d_log_decay

@@ -14,11 +14,13 @@ import triton.language as tl
 
 from ..runtime.abi import KINDS
 from ..runtime.triton_math import kind_of, load_integers, sigmoid, softplus, store_any, widen
+from ..scan import routes as scan_routes
 from . import routes
 
 FP32, BF16, FP16 = (tl.constexpr(KINDS[name]) for name in ("fp32", "bf16", "fp16"))  # FP16 is FP32 | BF16
 STATE_KIND, X_KIND, DT_KIND, A_KIND, B_KIND, C_KIND, D_KIND, Z_KIND, BIAS_KIND = map(tl.constexpr, routes.KIND_BITS)
 SLOT_WORDS, SOFTPLUS = tl.constexpr(routes.SLOT_WORDS), tl.constexpr(routes.SOFTPLUS)
+MIN_RATE = tl.constexpr(scan_routes.MIN_RATE)
 
 
 @triton.jit
@@ -37,6 +39,12 @@ def value_of(fetched: "tuple[tl.tensor, ...]") -> tl.tensor:
     single, bits, is_fp16 = fetched
     half = tl.where(is_fp16, widen(bits.to(tl.float16, bitcast=True)), widen(bits.to(tl.bfloat16, bitcast=True)))
     return (single | half.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rate_of(A: "tuple[tl.tensor, ...]") -> tl.tensor:
+    rate = value_of(A)
+    return tl.where(rate < MIN_RATE, MIN_RATE, rate)
 
 
 @triton.jit

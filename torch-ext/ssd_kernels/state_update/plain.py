@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import silu, softplus
 
 from ..explanation import is_explaining
+from ..scan.routes import MIN_RATE
 from .validation import with_heads
 
 
@@ -41,7 +42,7 @@ def update(
         taken = slots[served].long()
         old = value.new_zeros(batch, *pool.shape[1:])
         old[served] = pool[taken].float()
-    new = (old * (step[..., None] * A).exp()).addcmul_((step * value)[..., None], keys)
+    new = (old * (step[..., None] * A.float().clamp(min=MIN_RATE)).exp()).addcmul_((step * value)[..., None], keys)
 
     out = (new * queries).sum(3)
     if D is not None:

@@ -105,13 +105,13 @@ def ssd_state_update_quads(
     step, value = common.step_of(own_dt, own_bias, flags), value_of(own_x)
     decay = step * LOG2_E
     if not MATRIX:
-        decay = tl.exp2(value_of(own_A) * decay)
+        decay = tl.exp2(common.rate_of(own_A) * decay)
     decays, drives = _from_owners(decay, lane), _from_owners(step * value, lane)
     keys, queries, sums = value_of(quad_B), value_of(quad_C), ()
     for i in tl.static_range(QUAD):
         factor = tl.broadcast_to(decays[i][:, None], n.shape)
         if MATRIX:
-            factor = tl.exp2(value_of(rates[i]) * factor)
+            factor = tl.exp2(common.rate_of(rates[i]) * factor)
         new = tl.fma(widen(olds[i]), factor, drives[i][:, None] * keys)
         tl.store(places[i], narrow(new, state.dtype.element_ty), masks[i])
         terms = tl.reshape(tl.where(masks[i], new * queries, 0.0), (LANES, 2, 2))

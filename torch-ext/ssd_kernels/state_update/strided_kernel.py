@@ -56,7 +56,7 @@ def ssd_state_update_strided(
                 rates = fetch(A, flags, common.A_KIND, (head * A_head + p * A_channel)[:, None] + n * A_entry, mask)
                 keys = fetch(B, flags, common.B_KIND, row * B_row + group * B_group + n * B_entry, n < dstate)
                 queries = fetch(C, flags, common.C_KIND, row * C_row + group * C_group + n * C_entry, n < dstate)
-                decay = tl.exp2(value_of(rates) * (step * LOG2_E)[:, None])
+                decay = tl.exp2(common.rate_of(rates) * (step * LOG2_E)[:, None])
                 new = tl.fma(value_of(old), decay, (step * value)[:, None] * value_of(keys))
                 store_any(state, kind_of(flags, common.STATE_KIND), at, new, mask)
                 of_128 += _tree(tl.where(mask, new * value_of(queries), 0.0))
