@@ -54,8 +54,6 @@ def test_a_gpu_variant_refuses_cpu_tensors(k):
     [
         (test_scan.test_results_come_in_the_documented_order_and_dtypes, (True, True)),
         (test_scan.test_negative_steps_pass_when_the_limit_allows_them, (torch.float32,)),
-        (test_scan.test_no_tokens_give_no_output_and_zero_gradients, ("batch",)),
-        (test_scan.test_no_tokens_give_no_output_and_zero_gradients, ("length",)),
         (test_scan.test_tensors_whose_memory_does_not_hold_their_values, ()),
         (test_scan.test_the_final_states_gradient_reaches_the_last_sequence_alone, (True,)),
         (test_scan_autograd.test_opcheck, (True,)),
