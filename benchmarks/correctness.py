@@ -1,8 +1,8 @@
-"""One scan call, forward or with its gradients, and what float64 says that it should give."""
+"""Holds a timed call to float64: one scan, forward or with its gradients, or the start of a layer's last row."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,27 @@ def exact(workload: Scan, inputs: Inputs, upstream: torch.Tensor | None) -> Resu
 
 def relative_error(found: torch.Tensor, wanted: torch.Tensor) -> float:
     return float((found.double() - wanted).norm() / wanted.norm())
+
+
+def check_start(
+    replay: Callable[[], Results], wanted: Results, per_token: Sequence[str], upstream: torch.Tensor | None, tokens: int
+) -> dict[str, float]:
+    """Raises unless all is finite, and the last row's first `tokens` give what is `wanted`. Returns the errors."""
+    found = replay()
+    if spoiled := [name for name, result in found.items() if not result.isfinite().all()]:
+        raise AssertionError(f"{', '.join(spoiled)} not finite")
+    if upstream is not None:  # a parameter's gradient adds up all tokens, so the others get none for one replay
+        whole = upstream.clone()
+        upstream.zero_()[-1, :tokens] = whole[-1, :tokens]
+        found = replay()
+        upstream.copy_(whole)
+    errors = {
+        name: relative_error(found[name][-1:, :tokens] if name in per_token else found[name], value)
+        for name, value in wanted.items()
+    }
+    if not all(error < TOLERANCE for error in errors.values()):
+        raise AssertionError(f"errors against float64 are {errors}")
+    return errors
 
 
 class Sample:

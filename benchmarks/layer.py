@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import layer_steps, peer, runner, timing
-from .correctness import TOLERANCE, Results, relative_error, upstream_for
+from .correctness import Results, check_start, upstream_for
 from .decode import BLOCK, step_times
 from .layer_steps import Step
 from .peer_runner import beside_peer
@@ -45,10 +45,7 @@ def inputs_of(layer: Layer) -> tuple[Results, torch.Tensor]:
 def warm_up(bundle: Path, layers: Sequence[Layer]) -> Json:
     k = runner.load(bundle)
     peer.precompile(step for layer in layers for step in peer_steps(k, layer, *inputs_of(layer)).values())
-    if peer.has_convolution():
-        return {"convolution": "causal_conv1d"}
-    print("  causal_conv1d does not import, so the peer's layer uses this bundle's convolution")
-    return {"convolution": "this bundle's"}
+    return peer.report_convolution()
 
 
 def check(layer: Layer, replay: Step, given: Results, upstream: torch.Tensor) -> dict[str, float]:
@@ -61,22 +58,8 @@ def check(layer: Layer, replay: Step, given: Results, upstream: torch.Tensor) ->
     else:
         sample = {**given, "u": given["u"][-1:, :SAMPLE]}
         wanted = layer_steps.exact(layer, sample, upstream[-1:, :SAMPLE] if layer.phase == "train" else None)
-    found = replay()
-    if spoiled := [name for name, result in found.items() if not result.isfinite().all()]:
-        raise AssertionError(f"{', '.join(spoiled)} not finite")
-    if layer.phase == "train":  # a parameter's gradient adds up all tokens, so the others get none for one replay
-        whole = upstream.clone()
-        upstream.zero_()[-1, :SAMPLE] = whole[-1, :SAMPLE]
-        found = replay()
-        upstream.copy_(whole)
-    errors = {
-        name: relative_error(found[name][-1:, :SAMPLE] if name in ("y", "u") else found[name], wanted[name])
-        for name in HELD
-        if name in wanted
-    }
-    if not all(error < TOLERANCE for error in errors.values()):
-        raise AssertionError(f"errors against float64 are {errors}")
-    return errors
+    held = {name: wanted[name] for name in HELD if name in wanted}
+    return check_start(replay, held, ("y", "u"), upstream if layer.phase == "train" else None, SAMPLE)
 
 
 def measure(bundle: Path, layer: Layer, with_peer: bool) -> Json:

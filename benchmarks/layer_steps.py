@@ -121,33 +121,39 @@ def train(k: Any, layer: Layer, given: Results, upstream: Tensor, chunk_size: in
             norm_before_gate=False,
         )
 
-    return _with_gradients(forward, given, upstream)
+    return with_gradients(forward, given, upstream)
 
 
-def _with_gradients(forward: Callable[[Results], Tensor], given: Results, upstream: Tensor) -> Results:
+def with_gradients(forward: Callable[[Results], Tensor], given: Results, upstream: Tensor) -> Results:
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in given.items()}
     y = forward(leaves)
     gradients = torch.autograd.grad(y, list(leaves.values()), upstream)
     return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
+def exact_convolution(x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+    return F.silu((F.pad(x, (0, 0, TAPS - 1, 0)).unfold(1, TAPS, 1) * taps).sum(3) + bias)
+
+
+def exact_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, **_: Any) -> Tensor:
+    step = F.softplus(dt + dt_bias).mT
+    total = (step * A[:, None]).cumsum(2)
+    weights = (total[..., None] - total[:, :, None]).tril().exp().tril() * step[:, :, None]
+    scores = torch.einsum("btgn,bsgn->bgts", C, B).repeat_interleave(len(A) // B.shape[2], 1)
+    return torch.einsum("bhts,bshp->bthp", scores * weights, x) + D[:, None] * x
+
+
+def exact_norm(y: Tensor, weight: Tensor, z: Tensor, groups: int) -> Tensor:
+    gated = (y * F.silu(z)).unflatten(-1, (groups, -1))
+    return F.rms_norm(gated, gated.shape[-1:], eps=EPS).flatten(-2) * weight
+
+
 def exact(layer: Layer, given: Results, upstream: Tensor | None = None) -> Results:
     """The layer in float64, for a few hundred tokens."""
-
-    def convolve(x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
-        return F.silu((F.pad(x, (0, 0, TAPS - 1, 0)).unfold(1, TAPS, 1) * taps).sum(3) + bias)
-
-    def scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, dt_bias: Tensor, **_: Any) -> Tensor:
-        step = F.softplus(dt + dt_bias).mT
-        total = (step * A[:, None]).cumsum(2)
-        weights = (total[..., None] - total[:, :, None]).tril().exp().tril() * step[:, :, None]
-        return torch.einsum("bts,bhts,bshp->bthp", C[:, :, 0] @ B[:, :, 0].mT, weights, x) + D[:, None] * x
-
-    def norm(y: Tensor, weight: Tensor, bias: None, z: Tensor, eps: float, **_: Any) -> Tensor:
-        return F.rms_norm(y * F.silu(z), weight.shape, weight, eps)
+    kernels = SimpleNamespace(linear=F.linear, rmsnorm_fn=lambda y, weight, _, z, **__: exact_norm(y, weight, z, 1))
 
     def forward(tensors: Results) -> Tensor:
-        return _through(SimpleNamespace(linear=F.linear, rmsnorm_fn=norm), layer, tensors, convolve, scan)["y"]
+        return _through(kernels, layer, tensors, exact_convolution, exact_scan)["y"]
 
     wide = {name: tensor.double() for name, tensor in given.items()}
-    return {"y": forward(wide)} if upstream is None else _with_gradients(forward, wide, upstream.double())
+    return {"y": forward(wide)} if upstream is None else with_gradients(forward, wide, upstream.double())

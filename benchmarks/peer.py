@@ -62,6 +62,14 @@ def has_convolution() -> bool:
     return module("ssd_combined").causal_conv1d_fn is not None
 
 
+def report_convolution() -> dict[str, str]:
+    """Says which convolution the peer has, for a report."""
+    if has_convolution():
+        return {"convolution": "causal_conv1d"}
+    print("  causal_conv1d does not import, so the peer's layer uses this bundle's convolution, which has no peer")
+    return {"convolution": "this bundle's"}
+
+
 def convolution(k: types.ModuleType) -> types.ModuleType:
     """The causal_conv1d package. Without it, the bundle, whose kernels mamba_ssm's fused function then gets too."""
     if has_convolution():

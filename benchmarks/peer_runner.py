@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ def beside_peer(
     warm_up: Callable[[Path, Sequence[Any]], Json],
     measure: Callable[[Path, Any, bool], Json],
     describe: Callable[[Json], str],
+    sets: Mapping[str, Sequence[Any]] | None = None,
 ) -> int:
-    """`warm_up` compiles the peer's kernels, and returns what the report should say of it."""
+    """`warm_up` compiles the peer's kernels, and returns what the report should say of it. `sets` get summaries."""
     options = runner.parser(description, name)
     options.add_argument("--no-peer", action="store_true", help="leave mamba_ssm out")
     given = options.parse_args()
@@ -35,6 +36,9 @@ def beside_peer(
         print(heading, flush=True)
         for workload in workloads:
             report.add(workload, worker.run(measure, given.bundle, workload, not given.no_peer), describe)
+        if sets:
+            report.data["summary"] = runner.speedups(report.data["rows"], sets)
+            report.save()
     finally:
         worker.close()
     return int(report.failures > 0)

@@ -8,9 +8,10 @@ import functools
 import json
 import multiprocessing
 import platform
+import statistics
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib import metadata
@@ -45,6 +46,18 @@ def choose(default: Sequence[Workload], known: Sequence[Workload], globs: list[s
     if globs is None:
         return list(default)
     return [workload for workload in known if any(fnmatch.fnmatch(workload.name, glob) for glob in globs)]
+
+
+def speedups(rows: Sequence[Json], sets: Mapping[str, Sequence[Any]]) -> Json:
+    """Prints and returns each set's geometric mean and least, and how many of its workloads ran beside the peer."""
+    summary: Json = {}
+    for label, workloads in sets.items():
+        names = {workload.name for workload in workloads}
+        if found := [row["speedup"] for row in rows if row["name"] in names and "speedup" in row]:
+            mean, least = statistics.geometric_mean(found), min(found)
+            summary[label] = {"geometric_mean": mean, "least": least, "workloads": len(found), "of": len(names)}
+            print(f"{label}: geometric mean {mean:.2f}×, least {least:.2f}× ({len(found)} of {len(names)} workloads)")
+    return summary
 
 
 def variant_of(path: Path) -> Path:
@@ -132,7 +145,7 @@ class Report:
             "device": torch.cuda.get_device_name(),
             "bundle": json.loads((variant / "metadata.json").read_bytes())["id"],
             "python": platform.python_version(),
-            "versions": {name: _version(name) for name in ("torch", "triton", "mamba_ssm")},
+            "versions": {name: _version(name) for name in ("torch", "triton", "mamba_ssm", "causal_conv1d")},
             "rows": [],
         }
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ import torch
 from . import peer, runner, timing
 from .correctness import Sample, step, upstream_for
 from .runner import Json
-from .workloads import LENGTHS, MODELS, SHAPES, Scan
+from .workloads import CORNERS, FLOAT32, LENGTHS, MODELS, SHAPES, Scan
 
 MIB = 1 << 20
 COLUMNS = (
@@ -124,17 +123,8 @@ def describe(row: Json) -> str:
 
 
 def summarise(rows: list[Json]) -> Json:
-    """Of one direction's rows. A mean says how many workloads it covers, since some may have failed."""
-    summary: Json = {}
-    for label, workloads in (("models", MODELS), ("shapes", SHAPES)):
-        names = {workload.name for workload in workloads}
-        speedups = [row["speedup"] for row in rows if row["name"] in names and "speedup" in row]
-        if speedups:
-            mean, least = statistics.geometric_mean(speedups), min(speedups)
-            summary[label] = {"geometric_mean": mean, "least": least, "workloads": len(speedups), "of": len(names)}
-            print(
-                f"{label}: geometric mean {mean:.2f}×, least {least:.2f}× ({len(speedups)} of {len(names)} workloads)"
-            )
+    """Of one direction's rows."""
+    summary = runner.speedups(rows, {"models": MODELS, "shapes": SHAPES, "corners": CORNERS, "float32": FLOAT32})
     names = {workload.name for workload in LENGTHS}
     long = [row for row in rows if row["name"] in names and "ours" in row]
     if len(long) > 1:
@@ -149,12 +139,14 @@ def main() -> int:
     options = runner.parser(__doc__, "scan")
     options.add_argument("--backward", action="store_true", help="time forward plus backward too")
     options.add_argument("--suite", action="store_true", help="add other shapes, forward only")
+    options.add_argument("--corners", action="store_true", help="add a shard of few heads, a prompt and small models")
+    options.add_argument("--float32", action="store_true", help="add float32, which the peer multiplies in TF32")
     options.add_argument("--linearity", action="store_true", help="add 32k to 320k tokens, without the peer")
     options.add_argument("--first-result", action="store_true", help="add load to first result in a fresh process")
     options.add_argument("--no-peer", action="store_true", help="leave mamba_ssm out")
     given = options.parse_args()
-    workloads = runner.choose(MODELS, MODELS + SHAPES + LENGTHS, given.only)
-    added = [*SHAPES * given.suite, *LENGTHS * given.linearity]
+    workloads = runner.choose(MODELS, MODELS + SHAPES + CORNERS + FLOAT32 + LENGTHS, given.only)
+    added = [*SHAPES * given.suite, *CORNERS * given.corners, *FLOAT32 * given.float32, *LENGTHS * given.linearity]
     workloads += [workload for workload in added if workload not in workloads]
     passes = {False: workloads}
     if given.backward:

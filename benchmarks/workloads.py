@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -113,6 +113,15 @@ SHAPES = (
     ),
 )
 
+CORNERS = (
+    Scan("shard", 1, 8192, 16),
+    Scan("prompt", 1, 384, 64, groups=8),
+    Scan("vision", 128, 208, 12, dstate=64),
+    Scan("series", 64, 512, 8, headdim=32, dstate=16),
+)
+
+FLOAT32 = (replace(MODELS[0], name="130m-fp32", dtype="fp32"),)
+
 LENGTHS = tuple(Scan(f"length-{k}k", 1, k * 1024, 80) for k in (32, 64, 160, 320))
 
 ACCURACY = tuple(
@@ -185,6 +194,47 @@ LAYERS = (
     Layer("train", 1, 2048),
     Layer("train", 4, 4096),
 )
+
+
+@dataclass(frozen=True)
+class Part:
+    """A layer between its projections. `step` is "fused" for all of it, or "conv" or "norm" for that alone."""
+
+    step: str
+    sizes: Scan
+    backward: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}-{self.sizes.name}{'+backward' * self.backward}"
+
+    @property
+    def widths(self) -> list[int]:
+        """The channels of z, of x, B and C together, and of dt."""
+        inner = self.sizes.heads * self.sizes.headdim
+        return [inner, inner + 2 * self.sizes.groups * self.sizes.dstate, self.sizes.heads]
+
+    @property
+    def least_bytes(self) -> int:
+        """Forward reads the inputs and writes y. Backward reads them again, and y's gradient, and writes theirs."""
+        inner, mixed, _ = self.widths
+        read, y = {"fused": (sum(self.widths), inner), "conv": (mixed, mixed), "norm": (2 * inner, inner)}[self.step]
+        channels = 3 * read + 2 * y if self.backward else read + y
+        return channels * self.sizes.batch * self.sizes.length * DTYPES[self.sizes.dtype].itemsize
+
+
+def _parts(steps: str, names: str) -> tuple[Part, ...]:
+    shapes = [shape for shape in MODELS if shape.name in names.split()]
+    return tuple(Part(step, shape, backward) for step, shape, backward in product(steps.split(), shapes, (False, True)))
+
+
+PART_SETS = {
+    "fused layer": _parts("fused", "2.7b-4k grouped-8k"),
+    "convolution and norm": _parts("conv norm", "2.7b-4k"),
+    "fused layer, other shapes": _parts("fused", "130m single-2k"),
+    "convolution and norm, other shapes": _parts("conv norm", "130m grouped-8k single-2k"),
+}
+PARTS = tuple(part for parts in PART_SETS.values() for part in parts)
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,12 @@ def libcuda(tmp_path_factory):
 
 
 @pytest.fixture
+def driver(libcuda, k):
+    with libcuda.behind(k):
+        yield libcuda
+
+
+@pytest.fixture
 def harness(bundle_path, tmp_path, monkeypatch, capsys):
     """The command line, on a small bundle in a private store and a stand-in GPU."""
     from tests.support.harness import Harness

@@ -12,6 +12,7 @@ DEVICE DtypeCode dtype_code(int flags, int position) { return DtypeCode(flags >>
 struct LazyLoad {
   DtypeCode dtype;
   u32 bits = 0;
+  LazyLoad() = default;
   DEVICE LazyLoad(const void* tensor, DtypeCode dtype, i64 at) : dtype(dtype) {
     asm volatile(
         "{\n.reg .pred single, half;\nsetp.eq.s32 single, %2, 1;\nsetp.gt.s32 half, %2, 1;\n"
@@ -19,17 +20,16 @@ struct LazyLoad {
         : "+r"(bits) : "l"(static_cast<const char*>(tensor) + at * (dtype == FP32 ? 4 : 2)), "r"(int(dtype)));
   }
   DEVICE float value() const {
-    return dtype == FP32 ? __uint_as_float(bits) : dtype == BFLOAT16 ? from_bf16(bits) : from_fp16(bits);
+    float value;
+    asm("{\n.reg .pred is_bf16, is_fp16;\n.reg .b16 low, high;\n"
+        "setp.eq.s32 is_bf16, %2, 2;\nsetp.eq.s32 is_fp16, %2, 3;\n"
+        "mov.b32 %0, %1;\nmov.b32 {low, high}, %1;\n@is_bf16 shl.b32 %0, %1, 16;\n@is_fp16 cvt.f32.f16 %0, low;\n}"
+        : "=&f"(value) : "r"(bits), "r"(int(dtype)));
+    return value;
   }
 };
 
 DEVICE void store_any(void* tensor, DtypeCode dtype, i64 at, float value) {
-  if (dtype == FP32) {
-    static_cast<float*>(tensor)[at] = value;
-    return;
-  }
-  u16 bits;
-  if (dtype == BFLOAT16) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  static_cast<u16*>(tensor)[at] = bits;
+  if (dtype == FP32) static_cast<float*>(tensor)[at] = value;
+  else static_cast<u16*>(tensor)[at] = u16(pack(value, 0.f, dtype == BFLOAT16));
 }

@@ -16,7 +16,7 @@ extern __shared__ __align__(1024) unsigned char shared[];
 DEVICE int padded(int width) { return (width + 7) / 8 * 8; }
 
 // A vector's entries at the two columns of a fragment's pair.
-DEVICE float2 pair_at(const float (&vector)[BLOCK], int i) {
+DEVICE float2 pair_at(const float* vector, int i) {
   return *reinterpret_cast<const float2*>(vector + column_of_pair(i));
 }
 

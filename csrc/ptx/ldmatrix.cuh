@@ -30,14 +30,16 @@ DEVICE void ldmatrix(Fragment& f, u32 smem_tile) {
                  : "r"(matrix_address(smem_tile, k)) : "memory");
 }
 
-DEVICE void ldmatrix_trans(Fragment& f, u32 smem_tile) {
-  UNROLL for (int k = 0; k < 4; ++k)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f[4 * k]), "=r"(f[4 * k + 1]), "=r"(f[4 * k + 2]), "=r"(f[4 * k + 3])
-                 : "r"(matrix_address_trans(smem_tile, k)) : "memory");
+// The x4 forms move 16 columns of a fragment, which is four pairs for each thread.
+DEVICE void ldmatrix_x4_trans(u32* pairs, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(from) : "memory");
 }
 
-// The x4 forms store 16 columns of a fragment, which is four pairs from each thread.
+DEVICE void ldmatrix_trans(Fragment& f, u32 smem_tile) {
+  UNROLL for (int k = 0; k < 4; ++k) ldmatrix_x4_trans(f + 4 * k, matrix_address_trans(smem_tile, k));
+}
+
 DEVICE void stmatrix_x4_trans(const u32* pairs, u32 to) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
                ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(to) : "memory");

@@ -23,7 +23,16 @@ DEVICE float reciprocal_fast(float value) {
   return value;
 }
 
-DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+// These return NaN if either argument is NaN.
+DEVICE float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 DEVICE float from_fp16(u16 bits) {
   float value;
@@ -31,18 +40,44 @@ DEVICE float from_fp16(u16 bits) {
   return value;
 }
 
-DEVICE u32 pack(float low, float high) {
+DEVICE u32 pack(float low, float high, bool bf16 = BF16) {
   u32 pair;
-  asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if (bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-DEVICE float2 unpack(u32 pair) {
-  if (BF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+// Gives bf16's largest value where `pack` would give an infinity. A NaN stays one.
+DEVICE u32 pack_bf16_satfinite(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float2 unpack(u32 pair, bool bf16 = BF16) {
+  if (bf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   return {from_fp16(u16(pair)), from_fp16(u16(pair >> 16))};
 }
 
-DEVICE u32 with_positive_zeros(u32 pair) {
-  asm("add.rn." HALF "x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
-  return pair;
+// Arithmetic on packed pairs.
+DEVICE u32 neg_x2(u32 a) {
+  asm("neg." HALF "x2 %0, %0;" : "+r"(a));
+  return a;
 }
+
+DEVICE u32 add_x2(u32 a, u32 b) {
+  asm("add.rn." HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 mul_x2(u32 a, u32 b) {
+  asm("mul.rn." HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 fma_x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE u32 with_positive_zeros(u32 pair) { return add_x2(pair, 0); }

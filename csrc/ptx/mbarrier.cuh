@@ -14,6 +14,10 @@ DEVICE void sync_block() {
   __syncthreads();
 }
 
+// Orders a warpgroup's accesses to a buffer that neither TMA nor wgmma touches. `name` is from 1 to 15, and differs
+// between warpgroups.
+DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
+
 // Synchronises a warp, so that one lane can then arrive or start a TMA store on behalf of all.
 DEVICE void sync_warp() {
   fence_proxy_async();
@@ -29,9 +33,15 @@ DEVICE void mbarrier_arrive_unfenced(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void mbarrier_arrive(u32 barrier) {
-  fence_proxy_async();
-  mbarrier_arrive_unfenced(barrier);
+// Arrives once for the whole warp, on the same condition.
+DEVICE void mbarrier_arrive_warp_unfenced(u32 barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) mbarrier_arrive_unfenced(barrier);
+}
+
+// Arrives when this thread's earlier cp.async copies have completed. The barrier's count must include this arrival.
+DEVICE void mbarrier_arrive_after_cp_async(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // The producer arrives at a full barrier, which then also waits for TMA to deliver `bytes`.
@@ -41,7 +51,7 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
 
 // Arrives once for the whole warp, at this barrier in each of the cluster's BLOCKS thread blocks. GENERIC may be false
 // only if the warp accessed the buffer through wgmma alone.
-template <int BLOCKS, bool GENERIC>
+template <int BLOCKS = 1, bool GENERIC = true>
 DEVICE void mbarrier_arrive_warp(u32 barrier) {
   if (GENERIC) sync_warp();
   const int lane = threadIdx.x % 32;
@@ -61,6 +71,41 @@ DEVICE void mbarrier_wait(u32 barrier, u32 phase) {
   asm volatile(
       "{\n.reg .pred complete;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 complete, [%0], %1;\n"
+      "@!complete bra again;\n}" ::"r"(barrier), "r"(phase & 1) : "memory");
+}
+
+// Returns whether the barrier has completed that phase, to the whole warp, without waiting.
+DEVICE bool mbarrier_test(u32 barrier, u32 phase) {
+  u32 complete;
+  asm volatile(
+      "{\n.reg .pred complete;\nmbarrier.test_wait.parity.shared::cta.b64 complete, [%1], %2;\n"
+      "selp.b32 %0, 1, 0, complete;\n}" : "=r"(complete) : "r"(barrier), "r"(phase & 1) : "memory");
+  return __all_sync(~0u, complete);
+}
+
+// Returns the address that a shared-memory address has in the cluster's thread block number `rank`.
+DEVICE u32 mapa(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Arrives once for the whole warp, at a barrier whose address is from `mapa`.
+DEVICE void mbarrier_arrive_remote(u32 barrier) {
+  sync_warp();
+  if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Stores four floats in another thread block, where they count towards the transaction that `barrier` expects.
+DEVICE void st_async_v4(u32 to, const float* values, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier) : "memory");
+}
+
+// `mbarrier_wait`, for a barrier that another thread block of the cluster completes.
+DEVICE void mbarrier_wait_cluster(u32 barrier, u32 phase) {
+  asm volatile(
+      "{\n.reg .pred complete;\n"
+      "again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 complete, [%0], %1;\n"
       "@!complete bra again;\n}" ::"r"(barrier), "r"(phase & 1) : "memory");
 }
 

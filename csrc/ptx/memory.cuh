@@ -24,3 +24,9 @@ DEVICE void st_shared_v2(u32 to, float x, float y) {
 DEVICE void st_shared_zero_v4(u32 to) { asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory"); }
 
 DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+DEVICE float2 ld_shared_v2(u32 from) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
+  return v;
+}

@@ -53,6 +53,11 @@ DEVICE void tma_prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+DEVICE void tma_prefetch_l2(const TensorMap& map, const Coordinates& at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]), "r"(at.axis[4]) : "memory");
+}
+
 DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -17,19 +17,21 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING>
 DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Waits for every wgmma in flight, then arrives. The proxy fence comes first so that it overlaps with the wait.
+// Waits for every wgmma in flight, then arrives once for the warp. The proxy fence comes first so that it overlaps with
+// the wait.
 DEVICE void mbarrier_arrive_after_wgmma(u32 barrier) {
   fence_proxy_async();
   wgmma_wait<0>();
-  mbarrier_arrive_unfenced(barrier);
+  mbarrier_arrive_warp_unfenced(barrier);
 }
 
 // The upper word of a matrix descriptor selects the 128-byte swizzle, and 1024 bytes between groups of 8 rows.
 constexpr u64 SWIZZLE_128B_DESCRIPTOR = u64(1u << 30 | 1024 / 16) << 32;
 
 // The matrix descriptor of the operand that starts `offset` bytes into a shared-memory tile.
-DEVICE u64 smem_descriptor(u32 smem_tile, u32 offset) {
-  return SWIZZLE_128B_DESCRIPTOR | ((1024 / 16) << 16) + smem_tile / 16 + offset / 16;
+// `leading` is the distance to its next 64 columns, if it has more.
+DEVICE u64 smem_descriptor(u32 smem_tile, u32 offset, u32 leading = 1024) {
+  return SWIZZLE_128B_DESCRIPTOR | (leading / 16 << 16) + smem_tile / 16 + offset / 16;
 }
 
 #define EIGHT(how, d, i) how(d[i]), how(d[i + 1]), how(d[i + 2]), how(d[i + 3]), \
@@ -63,6 +65,20 @@ DEVICE void wgmma_rs(Accumulator& d, const Fragment& a, u32 b, bool add) {
     WGMMA(add || k > 0, d, "{%33, %34, %35, %36}, %37, %32, 1, 1, %38;",
           "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),
           "l"(smem_descriptor(b, k_stride(!TRANSPOSE_B) * k)), "n"(int(!TRANSPOSE_B)));
+}
+
+// Starts the 64×128×64 product d += a·b, where `b` is two tiles that follow each other. It reads `a` only once.
+DEVICE void wgmma_rs_n128(Accumulator& left, Accumulator& right, const Fragment& a, u32 b) {
+  UNROLL for (int k = 0; k < 4; ++k)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." HALF "." HALF
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "
+                 "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, "
+                 "%41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, "
+                 "%61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                 : EIGHT("+f", left, 0), EIGHT("+f", left, 8), EIGHT("+f", left, 16), EIGHT("+f", left, 24),
+                   EIGHT("+f", right, 0), EIGHT("+f", right, 8), EIGHT("+f", right, 16), EIGHT("+f", right, 24)
+                 : "r"(a[4 * k]), "r"(a[4 * k + 1]), "r"(a[4 * k + 2]), "r"(a[4 * k + 3]),
+                   "l"(smem_descriptor(b, k_stride(true) * k, SMEM_TILE_BYTES)));
 }
 
 // The accumulator of an m64n16 wgmma, which is the first four pairs of an Accumulator.

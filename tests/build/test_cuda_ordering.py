@@ -32,7 +32,7 @@ def test_a_kernel_with_tma_or_wgmma_has_no_barrier_of_its_own(path):
     assert not BARE_BARRIER.findall(path.read_text())
 
 
-@pytest.mark.parametrize("helper", ["sync_block", "sync_warp", "mbarrier_arrive", "mbarrier_arrive_after_wgmma"])
+@pytest.mark.parametrize("helper", ["sync_block", "sync_warp", "mbarrier_arrive_after_wgmma"])
 def test_a_helper_fences_before_it_signals(helper):
     wrappers = "".join(path.read_text() for path in CSRC.glob("ptx/*.cuh"))
     assert wrappers.count(f"DEVICE void {helper}(") == 1

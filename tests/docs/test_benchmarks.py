@@ -5,16 +5,18 @@ import runpy
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks import decode, gemm, layer, layer_steps, peer, timing
+from benchmarks import decode, gemm, layer, layer_steps, mixer, mixer_steps, peer, scan, timing
 from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
-from benchmarks.runner import Worker, choose
-from benchmarks.workloads import GEMMS, MODELS, OTHER_GEMMS, SHAPES, Decode, Layer, Scan
+from benchmarks.runner import Worker, choose, speedups
+from benchmarks.workloads import CORNERS, GEMMS, MODELS, OTHER_GEMMS, PART_SETS, SHAPES, Decode, Layer, Part, Scan
 from ssd_qualify.errors import Refusal
 from tests.support.paths import ROOT
 
@@ -124,6 +126,43 @@ def test_the_convolution_that_the_peer_borrows_is_the_public_one(k, device):
     *found, _ = lent.causal_conv1d_bwd_function(*given, d_out, None, None, None, torch.empty_like(d_out), False, True)
     for gradient, wanted in zip(found, torch.autograd.grad(out, given, d_out), strict=True):
         assert torch.equal(gradient, wanted)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("name", "parameter"), [("fused", "taps"), ("conv", "taps"), ("norm", "norm")])
+def test_a_part_of_a_layer_is_held_to_float64(cpu, monkeypatch, name, parameter, backward):
+    monkeypatch.setattr(mixer, "SAMPLE", 66)
+    part = Part(name, replace(SMALL, dtype="fp32"), backward)
+    given, upstream = mixer_steps.inputs_of(part, CPU)
+    call = partial(mixer_steps.run, cpu, part, given, upstream, 64)
+    errors = mixer.check(part, call, given, upstream)
+    assert max(errors.values()) < 1e-4 and (parameter in errors) == backward
+    with pytest.raises(AssertionError, match="errors against float64"):
+        mixer.check(part, call, {**given, parameter: -given[parameter]}, upstream)
+
+    inputs, y = sum(tensor.nbytes for tensor in given.values() if tensor.dim() == 3), call()["y"].nbytes
+    assert part.least_bytes == (3 * inputs + 2 * y if backward else inputs + y)
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_the_bundles_convolution_is_never_its_own_peer(cpu, monkeypatch, capsys, installed):
+    monkeypatch.setattr(peer, "has_convolution", lambda: installed)
+    monkeypatch.setattr(layer_steps, "peer_kernels", lambda k: k)
+    counts = [len(mixer.peer_steps(cpu, Part(name, SMALL, False), {}, None)) for name in ("fused", "conv", "norm")]
+    assert counts == [2, int(installed), 1]
+    assert (peer.report_convolution() == {"convolution": "causal_conv1d"}) == installed
+    assert ("does not import" in capsys.readouterr().out) != installed
+
+
+def test_a_summary_keeps_sets_apart_and_counts_what_is_missing():
+    rows = [{"name": "fused-2.7b-4k", "speedup": 2.0}, {"name": "fused-grouped-8k+backward", "speedup": 8.0}]
+    rows += [{"name": "norm-2.7b-4k", "speedup": 0.5}, {"name": "conv-2.7b-4k", "error": "the process died"}]
+    assert speedups(rows, PART_SETS) == {
+        "fused layer": {"geometric_mean": pytest.approx(4), "least": 2, "workloads": 2, "of": 4},
+        "convolution and norm": {"geometric_mean": pytest.approx(0.5), "least": 0.5, "workloads": 1, "of": 4},
+    }
+    rows = [{"name": name, "speedup": 3.0} for name in (CORNERS[0].name, "130m-fp32")]
+    assert list(scan.summarise(rows)) == ["corners", "float32"]
 
 
 def test_a_state_update_is_held_to_float64(cpu):

@@ -97,7 +97,7 @@ def test_a_misfit_is_named(cpu, name):
 
 
 @pytest.mark.on_device
-@pytest.mark.parametrize("name", ("gemm", "gemm_into", "linear", "state_update"))
+@pytest.mark.parametrize("name", ("gemm", "gemm_into", "linear", "state_update", "scan"))
 def test_a_misfit_is_named_after_a_call_that_is_remembered(k, device, name):
     assert_names_each(*calls(k, device)[name])
 

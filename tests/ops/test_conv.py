@@ -1,5 +1,6 @@
 """The convolution's meaning and its promises about bits, on the kernels and on the torch-cpu variant."""
 
+import importlib
 import itertools
 import random
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 CPU = torch.device("cpu")
+BACKWARD_VECTOR = "amd" if torch.version.hip and torch.cuda.is_available() else "vector"
 
 
 def draw(device, batch, dim, length, width=4, dtype=torch.float32):
@@ -173,6 +175,37 @@ def test_plain_bits_do_not_follow_the_threads(cpu):
 
 
 @pytest.mark.on_device
+@pytest.mark.parametrize(
+    ("pieces", "form", "packed"), [((260, 4, 8), BACKWARD_VECTOR, False), ((6, 3, 3), "strided", True)]
+)
+@pytest.mark.slow
+def test_a_mask_and_a_gradient_in_pieces_give_the_bits_of_the_plain_steps(k, device, pieces, form, packed):
+    passes, length = importlib.import_module(f"{k.__name__}.conv.passes"), 3000 if device.type == "cuda" else 34
+    x, weight, bias = leaves = [t.requires_grad_() for t in draw(device, 1, sum(pieces), length, dtype=torch.bfloat16)]
+    token = torch.arange(length, device=device)[None]
+    mask, labels = token % 41 != 6, token // 23 if packed else None
+    wanted = k.causal_conv1d_fn(x, weight, bias, labels, activation="silu").mT.masked_fill(~mask[..., None], 0)
+    d_out, call = torch.randn_like(wanted), passes.Call(x.mT, weight, bias, labels, None, True)
+    with k.record_launches() as launches:
+        assert torch.equal(passes.forward(call, mask)[0], wanted)
+        dx, *others, _ = passes.backward(call, [part.contiguous() for part in d_out.split(pieces, 2)], None, mask=mask)
+    assert f"conv.backward.{form}.bf16" in [launch.route for launch in launches]
+    for found, expected in zip((dx.mT, *others), torch.autograd.grad(wanted, leaves, d_out), strict=True):
+        assert torch.equal(found, expected)
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize(("dilation", "packed"), [(1, False), (1, True), (2, False)])
+def test_whole_segments_of_plain_tokens_have_the_bits_of_the_other_routes(k, device, dilation, packed):
+    x, weight, bias = draw(device, 1, 8, 67, dtype=torch.bfloat16)
+    labels = torch.arange(67, device=device)[None] // 30 if packed else None
+    arguments = x, weight, bias, labels, torch.randn(1, 8, 3 * dilation).to(x), True, None, "silu"
+    with k.force_route("conv.forward.plain.bf16"):
+        found = k.causal_conv1d_fn(*arguments, dilation=dilation)
+    assert all(map(torch.equal, found, k.causal_conv1d_fn(*arguments, dilation=dilation)))
+
+
+@pytest.mark.on_device
 def test_routes_follow_layout_and_width(k, device):
     x, weight, bias = draw(device, 1, 8, 20, dtype=torch.bfloat16)
     state = torch.zeros(1, 3, 8, dtype=x.dtype, device=device).mT
@@ -185,8 +218,13 @@ def test_routes_follow_layout_and_width(k, device):
     assert routes(k.causal_conv1d_update, x[..., 0], state.float(), weight) == ["update.wide"]
     assert routes(k.causal_conv1d_update, x, state, weight) == ["update.vector.bf16", "forward.vector.bf16"]
     assert not state.any()
+    large, taps = x.new_empty(1, 4096, 2048).mT, weight.repeat(256, 1)
+    for activation, form in (("silu", "plain"), (None, "vector")):
+        assert routes(k.causal_conv1d_fn, large, taps, None, None, None, False, None, activation) == [
+            f"forward.{form}.bf16"
+        ]
     training = routes(k.causal_conv1d_fn, x, weight, bias.requires_grad_())
-    assert training == ["forward.vector.bf16", "backward.vector.bf16", "finish"]
+    assert training == ["forward.vector.bf16", f"backward.{BACKWARD_VECTOR}.bf16", "finish"]
 
 
 @pytest.mark.on_device

@@ -139,7 +139,7 @@ def test_any_view_gives_the_bits_of_a_dense_tensor(k, device):
 
 
 @pytest.mark.on_device
-@pytest.mark.parametrize("size", (13, 600, 2052, 8196))
+@pytest.mark.parametrize("size", (13, 600, 900, 3076, 8196))
 def test_the_backward_pass_fills_views_and_recomputes_the_output(k, device, size):
     passes, rows = importlib.import_module(f"{k.__name__}.norm.passes"), 300 if device.type == "cuda" else 2
     for gate_last, rms in ((False, True), (True, False)):
@@ -165,6 +165,17 @@ def test_a_lane_that_walks_many_rows_adds_them_all(k, device):
         assert layout.tiling_of((11, 28), 28).strips == 4
         assert_right(k.layernorm_fn, inputs(device, (11, 28)), eps=0.0)
     layout.tiling_of.cache_clear()
+
+
+def test_a_group_takes_the_tile_that_pads_it_least(cpu):
+    layout = importlib.import_module(f"{cpu.__name__}.norm.layout")
+    sizes = {
+        "narrow": (1, 512, 641, 1024, 1281, 2048),
+        "medium": (513, 640, 1025, 1280, 2049, 2560, 4097, 5120),
+        "wide": (2561, 4096, 5121, 8192, 10240),
+    }
+    for span, taken in sizes.items():
+        assert {layout.tiling_of((rows, size), size).span for size in taken for rows in (1, 9999)} == {span}
 
 
 @pytest.mark.on_device

@@ -38,6 +38,10 @@ int cuTensorMapEncodeTiled(uint64_t *map, int kind, unsigned rank, uint64_t addr
   return address % 16 != 0;
 }
 
+int cuTensorMapReplaceAddress(uint64_t *map, uint64_t address) {
+  return map[0] = address, (uintptr_t)map % 64 || address % 16;
+}
+
 int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
                    unsigned threads_z, unsigned shared, void *stream, void **listed, void **extra) {
   if (launch_status) return launch_status;
@@ -46,4 +50,19 @@ int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned 
   *seen = (struct launch){function, stream, contexts[depth], *(size_t *)extra[3], {x, y, z}, threads, shared};
   memcpy(seen->parameters, extra[1], seen->size);
   return 0;
+}
+
+struct config {
+  unsigned grid[3], block[3], shared;
+  void *stream;
+  struct { int id, pad, value[16]; } *attributes;
+  unsigned count;
+};
+int dependent_count;
+
+int cuLaunchKernelEx(const struct config *c, void *function, void **listed, void **extra) {
+  if (c->count != 1 || c->attributes->id != 6 || c->attributes->value[0] != 1) return 1;
+  ++dependent_count;
+  return cuLaunchKernel(function, c->grid[0], c->grid[1], c->grid[2], c->block[0], c->block[1], c->block[2], c->shared,
+                        c->stream, listed, extra);
 }

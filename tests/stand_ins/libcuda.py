@@ -23,6 +23,21 @@ class Launch(ctypes.Structure):
     )
 
 
+class Arena:
+    """A `torch.empty` that hands out the same addresses after every `rewind`, as if workspaces shared a block."""
+
+    def __init__(self):
+        self._memory, self._used = torch.zeros(1 << 24, dtype=torch.uint8), 0
+
+    def rewind(self, to=0):
+        self._used = to
+
+    def __call__(self, size, dtype, device):
+        start, count = self._used, torch.Size(size).numel() * dtype.itemsize
+        self._used += count + -count % 512
+        return self._memory[start : start + count].view(dtype).view(size).detach()
+
+
 class Driver:
     def __init__(self, folder):
         built = folder / "libcuda_stand_in.so"

@@ -17,7 +17,7 @@
 using Input = float;
 #else
 using Input = u16;
-DEVICE float widen(u16 bits) { return BF16 ? from_bf16(bits) : from_fp16(bits); }
+DEVICE float widen(u16 bits) { return unpack(bits).x; }
 #endif
 
 #include "gemm/problem.cuh"

@@ -8,7 +8,8 @@ struct Mainloop {
   static constexpr int THREADS_M = CONSUMERS / THREADS_N, ROWS = TILE_M / THREADS_M, COLUMNS = TILE_N / THREADS_N;
   static constexpr int IN_FLIGHT = 0;
   static constexpr bool GENERIC_READS = true;
-  static_assert(ROWS * THREADS_M == TILE_M && COLUMNS * THREADS_N == TILE_N, "the grid of threads must divide the tile");
+  static_assert(ROWS * THREADS_M == TILE_M && COLUMNS * THREADS_N == TILE_N,
+      "the grid of threads must divide the tile");
   static_assert(THREADS_M % 8 == 0 || ROWS == 1, "all rows of a thread must have the same swizzle");
   float d[ROWS * COLUMNS] = {};
 

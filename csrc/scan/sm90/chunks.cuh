@@ -1,18 +1,12 @@
-// What the chunked backward kernels share: the iteration over chunks, and a multistage pipeline of loads. A thread
-// block is one warpgroup. Several share an SM, so that one computes while another waits.
+// How the chunked backward kernels find their work. They are persistent, and run in clusters of two thread blocks.
+//
+// A work item adds up terms from all of a group's P blocks. Where those are many, the sum has two fixed pieces, and
+// each thread block of the cluster takes one, so that a small batch still occupies many SMs. Otherwise each takes items
+// of its own. That choice follows the model's sizes and never the batch, because it decides the order of a sum.
 #pragma once
-#include "ptx/cp_async.cuh"
 #include "scan/sm90/spans.cuh"
 
 constexpr int TILES = CHUNK / BLOCK;
-
-struct Shape {
-  const int* spans;
-  int batch, length, heads, groups, headdim, dstate;
-  DEVICE i64 tokens() const { return batch * length; }
-  DEVICE int p_blocks() const { return (headdim + (BLOCK_P - 1)) / BLOCK_P; }  // in one head
-  DEVICE int p_blocks_per_group() const { return heads / groups * p_blocks(); }
-};
 
 struct Chunk {
   Span span;
@@ -25,113 +19,68 @@ struct Chunk {
   }
 };
 
-DEVICE Span span_at(const Shape& shape, int token) {
-  if (!shape.spans) return read_span(nullptr, token / shape.length, shape.length);
-  int low = 0, high = span_count(shape.spans, shape.batch);
-  while (high - low > 1) {
-    const int middle = low + (high - low) / 2;
-    if (read_span(shape.spans, middle, shape.length).start <= token) low = middle;
-    else high = middle;
-  }
-  return read_span(shape.spans, low, shape.length);
-}
+struct Shape {
+  const int* spans;
+  int batch, length, heads, groups, headdim, dstate;
+  DEVICE i64 tokens() const { return batch * length; }
+  DEVICE int p_blocks() const { return (headdim + (BLOCK_P - 1)) / BLOCK_P; }  // in one head
+  DEVICE u32 chunks_in_row() const { return (u32(length) + CHUNK - 1) / CHUNK; }
 
-// Visits the chunks that begin in tokens [index·CHUNK, (index + 1)·CHUNK) of the flattened batch. Chunks are counted
-// from the start of their span, so with packed sequences there may be several.
-template <class Body>
-DEVICE void for_each_chunk(const Shape& shape, int index, Body body) {
-  const int token = index * CHUNK, limit = min(token + CHUNK, int(shape.tokens()));
-  Span span = span_at(shape, token);
-  int first = min(span.start + (token - span.start + CHUNK - 1) / CHUNK * CHUNK, span.end);
-  while (first < limit) {
-    if (first == span.end) span = span_at(shape, first);
-    const int row = first / shape.length, end = min(span.end, first + CHUNK);
-    body(Chunk{span, first, end, row, row * shape.length});
-    first = end;
-  }
-}
-
-template <int SMEM_TILES>
-struct Pipeline {
-  using Vectors = float[3][BLOCK];
-  static constexpr u32 STAGE_BYTES = SMEM_TILES * SMEM_TILE_BYTES;
-  static constexpr u32 VECTORS_AT = STAGES * STAGE_BYTES;
-  static constexpr u32 BARRIERS_AT = VECTORS_AT + STAGES * sizeof(Vectors);
-  static constexpr u32 BYTES = BARRIERS_AT + 64;
-
-  struct Stage {
-    u32 index;
-    DEVICE u32 smem_tile(int n) const { return shared_address(shared) + index * STAGE_BYTES + n * SMEM_TILE_BYTES; }
-    DEVICE Vectors& vectors() const { return reinterpret_cast<Vectors*>(shared + VECTORS_AT)[index]; }
-    DEVICE u32 full_barrier() const { return shared_address(shared) + BARRIERS_AT + 8 * index; }
-
-    DEVICE void load(int n, const TensorMap& map, const Coordinates& at) const {
-      if (threadIdx.x != 0) return;
-      mbarrier_expect_tx(full_barrier(), SMEM_TILE_BYTES);
-      tma_load(smem_tile(n), map, at, full_barrier());
-    }
-
-    // Loads one float for each token. Tokens from `end` on repeat the last one: their operands are zeros, so any finite
-    // value will do.
-    DEVICE void load_floats(int n, const float* from, int first, int end) const {
-      const int t = threadIdx.x % BLOCK;
-      if (threadIdx.x / BLOCK == 1 - n % 2) cp_async_4(&vectors()[n][t], from + min(first + t, end - 1));
-    }
-  };
-
-  u32 iteration = 0;
-
-  DEVICE Pipeline() {
-    if (threadIdx.x < STAGES) mbarrier_init(Stage{threadIdx.x}.full_barrier(), 1);
-    sync_block();
+  // Chunks are counted from the start of their span. Without a span table, they are numbered by their place in the row
+  // first, so that the rows' last chunks, which are less work, come last. With one, span s begins at number
+  // s + start / CHUNK, which leaves some numbers unused.
+  DEVICE u32 chunk_numbers() const {
+    return spans ? span_count(spans, batch) + batch * length / CHUNK : batch * chunks_in_row();
   }
 
-  // For each step, calls produce(step, stage) up to STAGES steps ahead, then consume(step, stage), then `sync_block`,
-  // then finish(step).
-  template <class Produce, class Consume, class Finish>
-  DEVICE void run(int steps, Produce produce, Consume consume, Finish finish) {
-    const auto start = [&](int step) {
-      if (step < steps) {
-        const Stage stage{(iteration + step) % STAGES};
-        produce(step, stage);
-        if (threadIdx.x == 0) mbarrier_arrive_unfenced(stage.full_barrier());  // the last `sync_block` fenced
+  // An unused number gives a chunk with no tiles.
+  DEVICE Chunk chunk(u32 number) const {
+    u32 index = number % batch, place = number / batch;
+    if (spans) {
+      const auto first_number = [&](u32 at) { return at + read_span(spans, at, length).start / CHUNK; };
+      index = 0;
+      for (u32 end = span_count(spans, batch); end - index > 1;) {
+        const u32 middle = index + (end - index) / 2;
+        if (first_number(middle) <= number) index = middle;
+        else end = middle;
       }
-      cp_async_commit();
-    };
-    _Pragma("unroll 1") for (int step = 0; step < STAGES; ++step) start(step);
-    cp_async_wait<STAGES - 1>();
-    sync_block();
-    _Pragma("unroll 1") for (int step = 0; step < steps; ++step) {
-      const Stage stage{(iteration + step) % STAGES};
-      mbarrier_wait(stage.full_barrier(), (iteration + step) / STAGES);
-      consume(step, stage);
-      cp_async_wait<STAGES - 2>();
-      sync_block();  // this stage is free, and the next one's vectors are visible
-      start(step + STAGES);
-      finish(step);
+      place = number - first_number(index);
     }
-    iteration += steps;
+    const Span span = read_span(spans, index, length);
+    const int size = span.end - span.start, skipped = min(place * CHUNK, u32(size)), row = span.start / length;
+    return {span, span.start + skipped, span.start + skipped + min(size - skipped, CHUNK), row, row * length};
   }
-
-  template <class Produce, class Consume>
-  DEVICE void run(int steps, Produce produce, Consume consume) { run(steps, produce, consume, [](int) {}); }
 };
 
-// Sums over the four lanes that share a row of a fragment.
-DEVICE float sum_of_row(float value) {
-  value += __shfl_xor_sync(~0u, value, 1);
-  return value + __shfl_xor_sync(~0u, value, 2);
-}
+// This thread block's piece of each sum: `count` of a group's P blocks, from `first` on.
+struct Piece {
+  int per_group, first, count, rank = blockIdx.x % 2;
 
-// Stores one value for each live row of a fragment. All four lanes of a row must hold that value.
-DEVICE void store_by_row(float* to, const float (&values)[2], int live) {
-  const int half = lane_index() % 2;
-  if (lane_index() % 4 < 2 && row_of_pair(half) < live) to[row_of_pair(half)] = half ? values[1] : values[0];
-}
+  DEVICE explicit Piece(const Shape& shape) : per_group(shape.heads / shape.groups * shape.p_blocks()) {
+    first = is_split() && rank ? per_group / 2 : 0;
+    count = is_split() && !rank ? per_group / 2 : per_group - first;
+  }
 
-// Rounds a tile into a matrix whose rows are `stride` apart. `columns` is even.
-DEVICE void store_tile(u16* to, i64 stride, const Accumulator& tile, int rows, int columns) {
-  UNROLL for (int i = 0; i < 16; ++i)
-    if (row_of_pair(i) < rows && column_of_pair(i) < columns)
-      *reinterpret_cast<u32*>(to + row_of_pair(i) * stride + column_of_pair(i)) = pack(tile[2 * i], tile[2 * i + 1]);
-}
+  DEVICE bool is_split() const { return per_group >= SPLIT_P_BLOCKS; }
+
+  // Calls body(kind, rest) for this thread block's share of KINDS × `count` items. The kinds differ in cost, so they
+  // are rotated, or a thread block could get the same kind in every round.
+  template <u32 KINDS, class Body>
+  DEVICE void for_each_item(u32 count, Body body) const {
+    const u32 stride = gridDim.x >> is_split();
+    _Pragma("unroll 1") for (u32 item = blockIdx.x >> is_split(); item < KINDS * count; item += stride)
+      body((item + item / KINDS * KINDS / stride * (stride % KINDS == 0)) % KINDS, item / KINDS);
+  }
+
+  // Calls visit(head, channel) for each of its P blocks of a group.
+  template <class Visit>
+  DEVICE void for_each_p_block(const Shape& shape, int group, Visit visit) const {
+    const int index = group * per_group + first;
+    int head = index / shape.p_blocks(), channel = index % shape.p_blocks() * BLOCK_P;
+    _Pragma("unroll 1") for (int left = count; left > 0; --left) {
+      visit(head, channel);
+      channel += BLOCK_P;
+      if (channel >= shape.headdim) channel = 0, ++head;
+    }
+  }
+};

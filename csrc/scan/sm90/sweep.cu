@@ -4,16 +4,21 @@
 //   state = decay · state + (valuesᵀ ∘ write) · keys
 //
 // In this form the state (BLOCK_P × DSTATE) is both a wgmma accumulator and an A operand, so it never leaves its
-// registers. The kernel is persistent and warp-specialised. A thread block takes one sequence, head and P block at a
-// time, and its warpgroups have these roles:
+// registers. A "chain" is the walk of one head's P block along one sequence. The kernel is persistent and
+// warp-specialised. A thread block takes two chains of one group at a time: they share keys, queries and
+// queries · keysᵀ, and one's scalar arithmetic overlaps with the other's wgmma. The warpgroups have these roles:
 //
-//   producer         has one warp for each stage, which loads a block by TMA, computes its decays and stores its output
-//   mix consumer     computes `mixed` ahead of time, since it does not depend on the state (absent in STATES_SWEEP)
-//   state consumer   owns the state and does all the serial work
+//   producer          has one warp for each stage, which loads a block by TMA, computes its decays and stores its
+//                     output. Its last warp is the scheduler.
+//   state consumers   each own a chain's state, and do all the serial work
+//   mix consumer      computes `mixed` ahead of time, since it does not depend on the state (absent in STATES_SWEEP)
 //
-// MODE selects the sweep; see SweepMode in common/ssd_block.cuh.
-#include "scan/sm90/sweep_producer.cuh"
+// MODE selects the sweep; see SweepMode in common/ssd_block.cuh. The states sweep is launched behind the reverse sweep
+// and needs none of its results, so the two run side by side if that sweep leaves SMs for it.
+#include "ptx/griddepcontrol.cuh"
 #include "scan/sm90/sweep_mix.cuh"
+#include "scan/sm90/sweep_producer.cuh"
+#include "scan/sm90/sweep_scheduler.cuh"
 #include "scan/sm90/sweep_state.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_sweep_hopper(
@@ -22,32 +27,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_sweep_hopper(
     const __grid_constant__ TensorMap out,
     const void* dt, const void* A, const void* bias, i64 dt_row, i64 dt_token, i64 dt_head, float dt_min, float dt_max,
     const void* initial, void* varlen, const void* D, float* final, u16* checkpoints, float* row_scales,
-    const int* spans, int batch, int length, int heads, int groups, int headdim, int dstate,
+    int* spans, int batch, int length, int heads, int groups, int headdim, int dstate,
     int first_final, int programs, int flags) {
   const Problem p{dt, A, bias, dt_row, dt_token, dt_head, dt_min, dt_max, initial, varlen, D, final, checkpoints,
                   row_scales, spans, batch, length, heads, groups, headdim, dstate, first_final, programs, flags};
-  if (threadIdx.x < STAGES) {
-    const Stage stage{threadIdx.x};
-    mbarrier_init(stage.full_barrier(), 32);
-    mbarrier_init(stage.mixed_barrier(), 128);
-    mbarrier_init(stage.empty_barrier(), 128);
+  if (REVERSE && flags & LEAVES_SMS) griddepcontrol_launch_dependents();
+  if (threadIdx.x == 32) {
+    prefetch_tensormap(values), prefetch_tensormap(keys);
+    if (HAS_OUTPUT) prefetch_tensormap(queries), prefetch_tensormap(out);
   }
+  init_barriers();
   for (int n = (dstate + 63) / 64; n < STATE_TILES; ++n)
-    for (u32 iteration = 0; iteration < STAGES; ++iteration) {
-      clear_smem_tile(Stage{iteration}.keys(n));
-      if (HAS_OUTPUT) clear_smem_tile(Stage{iteration}.queries(n));
-    }
+    for (u32 half = 0; half < 2 * STAGES; ++half) clear_smem_tile(Stage{half / 2}.keys(half % 2) + n * SMEM_TILE_BYTES);
+  if (HAS_OUTPUT) UNROLL for (int chain = 0; chain < CHAINS; ++chain) clear_smem_tile(Mixed{chain}.smem_tile());
   sync_block();
 
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warpgroup == 0) {
-    if (HAS_OUTPUT) setmaxnreg_dec<96>();
-    producer(p, Maps{values, keys, queries, gate, out});
-  } else if (warpgroup == 1) {
-    if (HAS_OUTPUT) setmaxnreg_inc<256>();
-    state_consumer(p);
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if (warp < STAGES) Producer{p, Maps{values, keys, queries, gate, out}, Stage{u32(warp)}}.run();
+    else if (warp == 3) scheduler(p);
+    // One warp is enough, once its work is done. Other thread blocks end, and so make room for those yet to start.
+    if (!HAS_OUTPUT && blockIdx.x + 1 == gridDim.x && warp == 0) griddepcontrol_wait();
+  } else if (warpgroup <= CHAINS) {
+    setmaxnreg_inc<STATE_REGISTERS>();
+    state_consumer(p, warpgroup - 1);
   } else if (HAS_OUTPUT) {
-    setmaxnreg_dec<152>();
-    mix_consumer(p);
+    setmaxnreg_dec<MIX_REGISTERS>();
+    mix_consumer(p, warp % 4);
   }
 }

@@ -1,62 +1,134 @@
-// The producer warpgroup of sweep.cu. It issues the TMA loads and stores, and computes each block's decays.
+// The producer warps of sweep.cu. Each serves one stage: it issues the TMA loads and stores, and computes the decays.
 #pragma once
 #include "scan/sm90/sweep_pipeline.cuh"
 
-DEVICE LaneInputs request_steps(const Problem& p, int row, int token, int live, int head) {
-  const auto dt = [&](int i) {
-    const i64 at = row * p.dt_row + (token + min(2 * lane_index() + i, live - 1)) * p.dt_token + head * p.dt_head;
-    return LazyLoad(p.dt, dtype_code(p.flags, DT_DTYPE), at);
-  };
-  return {{dt(0), dt(1)}, LazyLoad(p.A, dtype_code(p.flags, A_DTYPE), head),
-          LazyLoad(p.bias, dtype_code(p.flags, BIAS_DTYPE), head)};
-}
+// A block's first token, counted within its row of the batch, and how many of its tokens exist.
+struct Tokens { int first, live; };
 
-DEVICE void producer(const Problem& p, const Maps& maps) {
-  if (warp_in_warpgroup() >= STAGES) return;
-  const bool leader = lane_index() == 0, gated = MODE == FORWARD_SWEEP && p.flags & GATED;
-  Stage stage{u32(warp_in_warpgroup())};
-  Coordinates out_at;  // where the output of the block now in this stage belongs
+struct Producer {
+  const Problem& p;
+  const Maps& maps;
+  Stage stage;
+  u32 first_iteration = 0;  // of the visits being served
+  Item item;
+  LazyLoad A[CHAINS], bias[CHAINS];
+  // Lane c stores the output of chain c. These say whether it has one in this stage, and where that belongs.
   bool has_output = false;
-  const auto wait_and_store_output = [&] {
-    if (stage.phase() == 0) return;
-    mbarrier_wait(stage.empty_barrier(), stage.phase() - 1);
-    if (has_output && leader) tma_store(stage.out(), maps.out, out_at);
-  };
+  Coordinates out_at;
 
-  u32 first_iteration = 0;
-  for_each_item(p, [&](const Item& item) {
-    const int row = item.span.start / max(p.length, 1), group = item.head / (p.heads / p.groups);
-    for (; int(stage.iteration - first_iteration) < item.visits; stage.iteration += STAGES) {
-      const int visit = stage.iteration - first_iteration, first = item.first_token(visit);
-      const int token = first - row * p.length, live = min(BLOCK, item.span.end - first);
-      // These loads complete during the wait for the empty barrier.
-      const LaneInputs inputs = request_steps(p, row, token, live, item.head);
-      wait_and_store_output();
-      out_at = ragged(item.channel, row, token, live, item.head);
-      has_output = HAS_OUTPUT && visit >= item.first_output;
-      if (leader) {
-        const int live_tiles = (p.dstate + 63) / 64;
-        mbarrier_expect_tx(stage.full_barrier(),
-                           (1 + live_tiles + (has_output ? live_tiles + gated : 0)) * SMEM_TILE_BYTES);
-        tma_load(stage.values(), maps.values, out_at, stage.full_barrier());
-        UNROLL for (int n = 0; n < STATE_TILES; ++n) {
-          if (n > 0 && n >= live_tiles) break;
-          const Coordinates at = ragged(64 * n, row, token, live, group);
-          tma_load(stage.keys(n), maps.keys, at, stage.full_barrier());
-          if (has_output) tma_load(stage.queries(n), maps.queries, at, stage.full_barrier());
+  DEVICE Tokens tokens_of(int visit) const {
+    const int first = item.first_token(visit);
+    return {first - item.row * p.length, min(BLOCK, item.end - first)};
+  }
+
+  DEVICE Coordinates chain_at(bool second, Tokens tokens) const {
+    return ragged(second ? item.channel[1] : item.channel[0], item.row, tokens.first, tokens.live,
+                  second ? item.head[1] : item.head[0]);
+  }
+
+  // Requests each chain's dt, for BLOCKS visits.
+  template <int BLOCKS>
+  DEVICE void request(LazyLoad (&dt)[CHAINS * BLOCKS][2], int visit) const {
+    UNROLL for (int block = 0; block < BLOCKS; ++block) {
+      const Tokens tokens = tokens_of(visit + block);
+      UNROLL for (int chain = 0; chain < CHAINS; ++chain)
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const int token = tokens.first + min(2 * lane_index() + i, tokens.live - 1);
+          const i64 at = (item.row * p.dt_row + item.head[chain] * p.dt_head) + token * p.dt_token;
+          dt[BLOCKS * chain + block][i] = LazyLoad(p.dt, dtype_code(p.flags, DT_DTYPE), at);
         }
+    }
+  }
+
+  // These load one half of the stage: the chains' tiles of `map`, or the group's.
+  DEVICE void load_chains(int half, const TensorMap& map, Tokens tokens) const {
+    UNROLL for (int chain = 0; chain < CHAINS; ++chain)
+      if (chain == 0 || chain < item.chains)
+        tma_load(stage.values(chain, half), map, chain_at(chain, tokens), stage.full_barrier());
+  }
+
+  DEVICE void load_group(int half, const TensorMap& map, Tokens tokens) const {
+    UNROLL for (int n = 0; n < STATE_TILES; ++n)
+      if (n == 0 || 64 * n < p.dstate)
+        tma_load(stage.keys(half) + n * SMEM_TILE_BYTES, map,
+                 ragged(64 * n, item.row, tokens.first, tokens.live, item.group), stage.full_barrier());
+  }
+
+  DEVICE void wait_and_store_output() {
+    if (stage.phase() > 0) mbarrier_wait(stage.empty_barrier(), stage.phase() - 1);
+    if (HAS_OUTPUT && has_output) tma_store(stage.out(lane_index()), maps.out, out_at);
+    has_output = false;
+    __syncwarp();
+  }
+
+  DEVICE void wait_for_stores() const {
+    if (HAS_OUTPUT) tma_store_wait();
+    __syncwarp();
+  }
+
+  // Fills this warp's stages for visits [first, end): one to a stage if they have OUTPUT, and else two.
+  template <bool OUTPUT>
+  DEVICE void serve(int first, int end) {
+    constexpr int BLOCKS = OUTPUT ? 1 : 2;
+    const bool gated = OUTPUT && MODE == FORWARD_SWEEP && p.flags & GATED;
+    int visit = first + BLOCKS * int(stage.iteration - first_iteration);
+    first_iteration += (end - first) / BLOCKS;
+    LazyLoad dt[CHAINS * BLOCKS][2];
+    if (visit < end) request<BLOCKS>(dt, visit);
+    _Pragma("unroll 1") for (; visit < end; visit += BLOCKS * STAGES, stage.iteration += STAGES) {
+      const auto load = [&] {
+        wait_and_store_output();
+        if (!OUTPUT) wait_for_stores();
+        if (elect_one_sync()) {
+          const int tiles = 2 * ((p.dstate + 63) / 64) + item.chains * (1 + (!OUTPUT || gated));
+          mbarrier_expect_tx(stage.full_barrier(), tiles * SMEM_TILE_BYTES);
+          UNROLL for (int half = 0; half < BLOCKS; ++half) {
+            load_chains(half, maps.values, tokens_of(visit + half));
+            load_group(half, maps.keys, tokens_of(visit + half));
+          }
+          if (OUTPUT) load_group(1, maps.queries, tokens_of(visit));
+        }
+        __syncwarp();
+      };
+      // The decays are computed while the tiles load if the stage is free already, and else while it is not.
+      // When the kernel starts, the first stage's tiles go ahead of the others', since all work waits for them.
+      const bool is_free = stage.phase() ? mbarrier_test(stage.empty_barrier(), stage.phase() - 1) : stage.index() == 0;
+      if (is_free) load();
+      LaneInputs inputs[CHAINS * BLOCKS];
+      UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i) {
+        const float shift = bias[i / BLOCKS].value();
+        inputs[i] = {{dt[i][0].value() + shift, dt[i][1].value() + shift}, A[i / BLOCKS].value(),
+                     tokens_of(visit + i % BLOCKS).live};
       }
-      __syncwarp();
-      compute_decays(stage.decays(), p, inputs, live);
-      if (HAS_OUTPUT && leader) {
-        tma_store_wait();
-        if (gated && has_output) tma_load(stage.out(), maps.gate, out_at, stage.full_barrier());
+      request<BLOCKS>(dt, min(visit + BLOCKS * STAGES, end - BLOCKS));
+      LaneDecays decays[CHAINS * BLOCKS];
+      compute_decays(decays, p, inputs);
+      if (!is_free) load();
+      UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i) {
+        if (OUTPUT) decays[i].store(stage.decays(i));
+        else decays[i].store(stage.factors(i / BLOCKS, i % BLOCKS));
+      }
+      if (OUTPUT) {
+        has_output = lane_index() < item.chains, out_at = chain_at(lane_index(), tokens_of(visit));
+        wait_for_stores();
+        if (gated && elect_one_sync()) load_chains(1, maps.gate, tokens_of(visit));
       }
       // No fence is needed: this warp wrote only the decays, which neither TMA nor wgmma touches.
-      mbarrier_arrive_unfenced(stage.full_barrier());
+      mbarrier_arrive_warp_unfenced(stage.full_barrier());
     }
-    first_iteration += item.visits;
-  });
-  wait_and_store_output();
-  tma_store_wait();
-}
+  }
+
+  DEVICE void run() {
+    for_each_item([&](const Item& queued) {
+      item = queued;
+      UNROLL for (int chain = 0; chain < CHAINS; ++chain) {
+        A[chain] = LazyLoad(p.A, dtype_code(p.flags, A_DTYPE), item.head[chain]);
+        bias[chain] = LazyLoad(p.bias, dtype_code(p.flags, BIAS_DTYPE), item.head[chain]);
+      }
+      serve<false>(0, item.first_output);
+      if (HAS_OUTPUT) serve<true>(item.first_output, item.visits);
+    });
+    wait_and_store_output();
+    wait_for_stores();
+  }
+};

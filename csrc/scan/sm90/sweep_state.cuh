@@ -1,229 +1,263 @@
-// The state consumer of sweep.cu. It keeps the state in registers, advances it, and computes the output from it.
+// A state consumer of sweep.cu. It keeps a chain's state in registers, advances it, and computes the output from it.
 #pragma once
-#include "scan/sm90/sweep_pipeline.cuh"
+#include "scan/sm90/sweep_state_io.cuh"
 
-// Calls visit(element, offset) for this thread's part of states[slot, head], which is (headdim, dstate).
-template <class Visit>
-DEVICE void for_each_element(State& state, const Problem& p, const Item& item, int slot, Visit visit) {
-  const int columns = opaque(p.dstate - column_of_pair(0));
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int channel = item.channel + row_of_pair(half);
-    if (channel >= p.headdim) continue;
-    const i64 first = ((i64(slot) * p.heads + item.head) * p.headdim + channel) * p.dstate + column_of_pair(0);
-    UNROLL for (int n = 0; n < STATE_TILES; ++n)
-      UNROLL for (int i = half; i < 16; i += 2)
-        UNROLL for (int e = 0; e < 2; ++e) {
-          const int column = 64 * n + 8 * (i / 2) + e;
-          if (column < columns) visit(state[n][2 * i + e], first + column);
-        }
-  }
+// A large state leaves too few registers to prepare one wgmma's operands while another runs. fp16's scales need more.
+constexpr bool ROOMY = STATE_TILES <= 2, ROOMY_WITH_OUTPUT = STATE_TILES <= 1 + BF16;
+
+DEVICE void fence_operand(State& state) { UNROLL for (int n = 0; n < STATE_TILES; ++n) fence_operand(state[n]); }
+
+// Copies the state in a way that ptxas cannot undo. If two loops with different wgmmas share one value, it inserts
+// moves between the wgmmas, and then runs them one at a time.
+DEVICE void detach(State& state) {
+  const u32 zero = opaque(lane_index()) / 32;
+  UNROLL for (int i = 0; i < 32 * STATE_TILES; ++i)
+    state[i / 32][i % 32] = __uint_as_float(__float_as_uint(state[i / 32][i % 32]) ^ zero);
 }
 
-// Calls body(dtype) with a compile-time constant, so that the loads of a whole state are in flight together.
-template <class Body>
-DEVICE void dispatch_dtype(DtypeCode dtype, Body body) {
-  if (dtype == FP32) body(FP32);
-  else if (dtype == BFLOAT16) body(BFLOAT16);
-  else if (dtype == FLOAT16) body(FLOAT16);
-}
+// ---- Blocks with output
 
-// Stores the state if this visit ends at a chunk boundary. Each warp stages its 16 rows in a scratch tile in shared
-// memory, so that the global stores are coalesced.
-DEVICE void keep_checkpoint(const State& state, const Problem& p, const Item& item, int visit) {
-  const int boundary = item.first_token(visit) + (REVERSE ? 0 : BLOCK);
-  if ((boundary - item.span.start) % CHUNK != 0 || visit == item.blocks() - 1) return;
-  const int width = padded(p.headdim), depth = padded(p.dstate), lane = opaque(lane_index()), vector = lane % 8;
-  const i64 first_row = (i64(checkpoint_slot(boundary)) * p.heads + item.head) * width;
-  u16* const kept = p.checkpoints + first_row * depth;
-  const RowScales scales(state);
-  if (scales.any) UNROLL for (int half = 0; half < 2; ++half) {
-    const int channel = item.channel + row_of_pair(half);
-    if (lane % 4 == 0 && channel < width) p.row_scales[first_row + channel] = scales.of(half, 1);
-  }
-  UNROLL for (int n = 0; n < STATE_TILES; ++n) {
-    Fragment rounded;
-    scales.round(rounded, state[n]);
-    __syncwarp();
-    stmatrix(rounded, shared_address(shared) + SCRATCH_AT);
-    __syncwarp();
-    UNROLL for (int k = 0; k < 4; ++k) {
-      const int row = 16 * warp_in_warpgroup() + 4 * k + lane / 8;
-      const int channel = item.channel + row, column = 64 * n + 8 * vector;
-      const uint4 line = *reinterpret_cast<const uint4*>(shared + SCRATCH_AT + swizzle_128b(row, vector));
-      if (channel < width && column < depth) *reinterpret_cast<uint4*>(kept + channel * depth + column) = line;
-    }
-  }
-}
-
-DEVICE void finish_writing(State& state, const Stage& stage) {
-  mbarrier_arrive_after_wgmma(stage.empty_barrier());
-  UNROLL for (int n = 0; n < STATE_TILES; ++n) fence_operand(state[n]);
-}
-
-// Starts y = state · queriesᵀ. There are registers for only two tiles of the rounded state at a time.
-DEVICE RowScales start_reading(Accumulator& y, const State& state, const Stage& stage) {
-  const RowScales scales(state);
-  constexpr int AT_ONCE = STATE_TILES == 1 ? 1 : 2;
-  UNROLL for (int first = 0; first < STATE_TILES; first += AT_ONCE) {
-    if (first > 0) wgmma_wait<0>();
-    Fragment rounded[AT_ONCE];
-    UNROLL for (int n = 0; n < AT_ONCE; ++n) {
-      scales.round(rounded[n], state[first + n]);
-      fence_operand(rounded[n]);
-    }
-    wgmma_fence();
-    UNROLL for (int n = 0; n < AT_ONCE; ++n)
-      wgmma_rs<TRANSPOSED>(y, rounded[n], stage.queries(first + n), first + n > 0);
-    wgmma_commit();
-  }
-  return scales;
-}
-
-DEVICE void write_output(Accumulator& y, const Fragment& values, const float (&skip)[2], bool gated, u32 smem_tile) {
-  fence_operand(y);
-  UNROLL for (int i = 0; i < 16; ++i) {
-    y[2 * i] = fmaf(unpack(values[i]).x, skip[i % 2], y[2 * i]);
-    y[2 * i + 1] = fmaf(unpack(values[i]).y, skip[i % 2], y[2 * i + 1]);
-  }
-  Fragment out;
-  if (gated) {
-    ldmatrix_trans(out, smem_tile);
-    UNROLL for (int i = 0; i < 16; ++i)
-      out[i] = pack(y[2 * i] * silu(unpack(out[i]).x), y[2 * i + 1] * silu(unpack(out[i]).y));
-  } else {
-    round_tile(out, y);
-  }
-  // The sign of a zero could otherwise depend on later tokens, through their masked products.
-  UNROLL for (int i = 0; i < 16; ++i) out[i] = with_positive_zeros(out[i]);
-  stmatrix_trans(out, smem_tile);
-}
-
-// Waits for the wgmma of `start_reading`, then starts y += valuesᵀ · mixedᵀ, the share of the block's own tokens.
-DEVICE void start_mixing(Accumulator& y, const RowScales& scales, const Fragment& values, const Stage& stage) {
-  mbarrier_wait(stage.mixed_barrier(), stage.phase());
-  const Columns read(stage.decays().read);
-  wgmma_wait<0>();
+DEVICE void scale_by_columns(Accumulator& y, const RowScales& scales, const Columns& read) {
   fence_operand(y);
   UNROLL for (int i = 0; i < 32; ++i) y[i] *= read.of(i);
   scales.restore(y);
   fence_operand(y);
-  wgmma_fence();
-  wgmma_rs<TRANSPOSED>(y, values, stage.mixed(), true);
-  wgmma_commit();
 }
 
-// Computes a block's output and advances the state. The two are interleaved, so that the scalar arithmetic of each
-// overlaps with the other's wgmma.
-DEVICE void advance_with_output(State& state, const Stage& stage, const float (&skip)[2], bool gated) {
-  mbarrier_wait(stage.full_barrier(), stage.phase());
-  const float decay = decay_of(stage);
+// What a chain's blocks with output share.
+struct Outputs {
+  const Offsets& at;
+  Mixed& mixed;
+  float skip[2];
+  bool gated;
+
+  // Starts y += valuesᵀ · mixedᵀ, which adds the share of the block's own tokens.
+  DEVICE void start_mixing(Accumulator& y, const Fragment& values) const {
+    mbarrier_wait(mixed.full_barrier(), mixed.phase);
+    wgmma_fence();
+    wgmma_rs<TRANSPOSED>(y, values, mixed.smem_tile(), true);
+    wgmma_commit();
+  }
+
+  DEVICE void finish_mixing() const {
+    wgmma_wait<0>();
+    mbarrier_arrive_warp_unfenced(mixed.empty_barrier());  // only wgmma read it
+    ++mixed.phase;
+  }
+
+  // Adds D ∘ values, applies the gate, and leaves the output in shared memory. values(pairs, k) gives 16 tokens'
+  // values.
+  template <class Values>
+  DEVICE void write(Accumulator& y, Values values, u32 smem_tile) const {
+    fence_operand(y);
+    UNROLL for (int k = 0; k < 4; ++k) {
+      u32 pairs[4];
+      values(pairs, k);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        float* const pair = y + 8 * k + 2 * i;
+        pair[0] = fmaf(unpack(pairs[i]).x, skip[i % 2], pair[0]);
+        pair[1] = fmaf(unpack(pairs[i]).y, skip[i % 2], pair[1]);
+      }
+    }
+    if (gated) UNROLL for (int k = 0; k < 4; ++k) {
+      u32 gate[4];
+      ldmatrix_x4_trans(gate, at.in_tile(smem_tile, k));
+      UNROLL for (int i = 0; i < 4; ++i)
+        y[8 * k + 2 * i] *= silu(unpack(gate[i]).x), y[8 * k + 2 * i + 1] *= silu(unpack(gate[i]).y);
+    }
+    Fragment out;
+    round_tile(out, y);
+    // The sign of a zero could otherwise depend on later tokens, through their masked products.
+    UNROLL for (int i = 0; i < 16; ++i) out[i] = with_positive_zeros(out[i]);
+    UNROLL for (int k = 0; k < 4; ++k) stmatrix_x4_trans(out + 4 * k, at.in_tile(smem_tile, k));
+  }
+};
+
+// The state as wgmma reads it.
+struct Rounded {
+  RowScales scales;
+  Fragment tiles[STATE_TILES];
+  DEVICE explicit Rounded(const State& state) : scales(state) {
+    UNROLL for (int n = 0; n < STATE_TILES; ++n) scales.round(tiles[n], state[n]), fence_operand(tiles[n]);
+  }
+};
+
+// Computes a block's output and advances the state. Each of the three wgmmas runs beside the scalar arithmetic that
+// prepares the next one.
+DEVICE void advance_overlapped(State& state, Rounded& rounded, const Stage& stage, const Outputs& to) {
+  const int chain = to.mixed.chain;
+  const Decays& decays = stage.decays(chain);
   Accumulator y;
   Fragment values;
-  ldmatrix_trans(values, stage.values());
-  const Columns write(stage.decays().write);
-  const RowScales scales = start_reading(y, state, stage);
-  decay_state(state, decay);
   Written written;
+  stage.wait();
+  const float decay = decays.decay;
+  wgmma_fence();
+  UNROLL for (int n = 0; n < STATE_TILES; ++n)
+    wgmma_rs<TRANSPOSED>(y, rounded.tiles[n], stage.queries() + n * SMEM_TILE_BYTES, n > 0);
+  wgmma_commit();
+  to.at.load(values, stage.values(chain));
+  const Columns write(decays.write, to.at);
+  decay_state(state, decay);
   weigh(written, values, write);
-  start_mixing(y, scales, values, stage);
-  start_writing(state, written, stage);
+  wgmma_wait<0>();
+  const Columns read(decays.read, to.at);
+  wgmma_fence();
+  start_writing(state, written, stage.keys());
+  scale_by_columns(y, rounded.scales, read);
+  to.start_mixing(y, values);
   wgmma_wait<1>();
-  write_output(y, values, skip, gated, stage.out());
-  finish_writing(state, stage);
+  fence_operand(state);
+  rounded = Rounded(state);
+  to.finish_mixing();
+  const auto held = [&](u32* pairs, int k) { UNROLL for (int i = 0; i < 4; ++i) pairs[i] = values[4 * k + i]; };
+  to.write(y, held, stage.out(chain));
+  mbarrier_arrive_warp(stage.empty_barrier());
 }
 
-// Computes the output alone. This serves states so large that the registers do not allow interleaving.
-DEVICE void output_only(const State& state, const Stage& stage, const float (&skip)[2], bool gated) {
-  mbarrier_wait(stage.full_barrier(), stage.phase());
+// The same, for a state that leaves few registers.
+DEVICE void advance_in_turn(State& state, const Stage& stage, const Outputs& to) {
+  const int chain = to.mixed.chain;
+  const Decays& decays = stage.decays(chain);
   Accumulator y;
-  const RowScales scales = start_reading(y, state, stage);
   Fragment values;
-  ldmatrix_trans(values, stage.values());
-  start_mixing(y, scales, values, stage);
-  wgmma_wait<0>();
-  write_output(y, values, skip, gated, stage.out());
+  Written written;
+  stage.wait();
+  const float decay = decays.decay;
+  const RowScales scales(state);
+  UNROLL for (int n = 0; n < STATE_TILES; ++n) {
+    Fragment rounded;
+    scales.round(rounded, state[n]);
+    fence_operand(rounded);
+    wgmma_fence();
+    wgmma_rs<TRANSPOSED>(y, rounded, stage.queries() + n * SMEM_TILE_BYTES, n > 0);
+    wgmma_commit();
+    wgmma_wait<0>();
+  }
+  scale_by_columns(y, scales, Columns(decays.read, to.at));
+  to.at.load(values, stage.values(chain));
+  to.start_mixing(y, values);
+  decay_state(state, decay);
+  to.finish_mixing();
+  const auto reload = [&](u32* pairs, int k) { ldmatrix_x4_trans(pairs, to.at.in_tile(stage.values(chain), k)); };
+  weigh(written, values, Columns(decays.write, to.at));
+  wgmma_fence();
+  start_writing(state, written, stage.keys());
+  to.write(y, reload, stage.out(chain));
+  mbarrier_arrive_after_wgmma(stage.empty_barrier());
+  fence_operand(state);
 }
+
+// Calls advance() for each visit with output, and keep(boundary) where the reverse sweep leaves a checkpoint.
+template <class Advance, class Keep>
+DEVICE void walk(Stage& stage, const Item& item, Advance advance, Keep keep) {
+  const int end = item.visits, blocks = item.blocks();
+  _Pragma("unroll 1") for (int visit = item.first_output; visit < end; ++visit, ++stage.iteration) {
+    advance();
+    const int block = blocks - 1 - visit;
+    if (REVERSE && block > 0 && block % (CHUNK / BLOCK) == 0) keep(item.start + BLOCK * block);
+  }
+}
+
+DEVICE void advance_with_output(State& state, Stage& stage, const Problem& p, const Item& item, const Outputs& to) {
+  const int chain = to.mixed.chain;
+  if (item.first_output == item.visits) return;
+  if (ROOMY_WITH_OUTPUT) {
+    Rounded rounded(state);
+    const auto held = [&](Fragment& tile, int n) { UNROLL for (int i = 0; i < 16; ++i) tile[i] = rounded.tiles[n][i]; };
+    walk(stage, item, [&] { advance_overlapped(state, rounded, stage, to); },
+         [&](int boundary) { keep_checkpoint(rounded.scales, p, item, chain, boundary, held); });
+  } else {
+    walk(stage, item, [&] { advance_in_turn(state, stage, to); },
+         [&](int boundary) { keep_checkpoint(state, p, item, chain, boundary); });
+  }
+}
+
+// ---- Blocks with no output
 
 struct Prepared { Written written; float decay; };
 
-DEVICE void prepare(Prepared& block, const Stage& stage) {
-  // Waiting for the mix consumer even on blocks with no output keeps it from falling a whole phase behind, where it
-  // would miss its full barrier.
-  mbarrier_wait(HAS_OUTPUT ? stage.mixed_barrier() : stage.full_barrier(), stage.phase());
+DEVICE void prepare(Prepared& block, const Stage& stage, const Offsets& at, int chain, int half) {
+  if (half == 0) stage.wait();
   Fragment values;
-  ldmatrix_trans(values, stage.values());
-  block.decay = decay_of(stage);
-  weigh(block.written, values, Columns(stage.decays().write));
+  at.load(values, stage.values(chain, half));
+  block.decay = stage.factors(chain, half).decay;
+  weigh(block.written, values, Columns(stage.factors(chain, half).write, at));
 }
 
-DEVICE void start_block(State& state, const Prepared& block, const Stage& stage) {
-  decay_state(state, block.decay);
+DEVICE void start_block(State& state, const Prepared& block, u32 keys) {
   wgmma_fence();
-  start_writing(state, block.written, stage);
+  start_writing(state, block.written, keys);
 }
 
-DEVICE void advance_without_output(State& state, const Stage& stage) {
-  Prepared block;
-  prepare(block, stage);
-  start_block(state, block, stage);
-  finish_writing(state, stage);
-}
-
-// The loop of the states sweep, which prepares the next block while this block's wgmma runs. The two register buffers
-// alternate by name. If one were copied to the other, the compiler would merge them and overwrite an operand of the
-// running wgmma.
-DEVICE void leave_checkpoints(State& state, Stage& stage, const Problem& p, const Item& item) {
-  int visit = 0;
-  const auto step = [&](const Prepared& block, Prepared& next) {
-    start_block(state, block, stage);
-    if (visit + 1 < item.visits) prepare(next, Stage{stage.iteration + 1});
-    finish_writing(state, stage);
-    keep_checkpoint(state, p, item, visit);
-    ++stage.iteration;
-    return ++visit < item.visits;
+// Takes the visits before `first_output`, two to a stage. If registers allow, each block is prepared while the wgmma of
+// the one before runs.
+DEVICE void advance_without_output(State& state, Stage& stage, const Problem& p, const Item& item, const Offsets& at,
+                                   int chain) {
+  const int end = item.first_output;
+  if (end == 0) return;
+  const auto keep = [&](int visit) {
+    if (!HAS_OUTPUT && visit % (CHUNK / BLOCK) == 0) keep_checkpoint(state, p, item, chain, item.start + BLOCK * visit);
   };
-  if (item.visits == 0) return;
-  Prepared even, odd = {};
-  prepare(even, stage);
-  while (step(even, odd) && step(odd, even)) {}
+  Prepared even, odd;
+  if (!ROOMY) {
+    _Pragma("unroll 1") for (int visit = 0; visit < end; keep(++visit)) {
+      prepare(even, stage, at, chain, visit % 2);
+      decay_state(state, even.decay);
+      start_block(state, even, stage.keys(visit % 2));
+      wgmma_wait<0>();
+      fence_operand(state);
+      if (visit % 2) mbarrier_arrive_warp(stage.empty_barrier()), ++stage.iteration;
+    }
+    return;
+  }
+  prepare(even, stage, at, chain, 0);
+  decay_state(state, even.decay);
+  _Pragma("unroll 1") for (int visit = 2; visit <= end; visit += 2, ++stage.iteration) {
+    start_block(state, even, stage.keys(0));
+    prepare(odd, stage, at, chain, 1);
+    wgmma_wait<0>();
+    fence_operand(state);
+    decay_state(state, odd.decay);
+    start_block(state, odd, stage.keys(1));
+    even.decay = 1.f;
+    if (visit < end) prepare(even, Stage{stage.iteration + 1}, at, chain, 0);
+    mbarrier_arrive_after_wgmma(stage.empty_barrier());
+    fence_operand(state);
+    keep(visit);
+    decay_state(state, even.decay);
+  }
 }
 
-DEVICE void state_consumer(const Problem& p) {
+DEVICE void state_consumer(const Problem& p, int chain) {
   Stage stage{0};
-  for_each_item(p, [&](const Item& item) {
-    const int source = REVERSE ? item.span.final_slot : item.span.initial_slot;
-    const int sink = REVERSE ? item.span.initial_slot : item.span.final_slot;
-    float skip[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int channel = min(item.channel + row_of_pair(half), p.headdim - 1);
-      const i64 at = p.flags & D_PER_CHANNEL ? i64(item.head) * p.headdim + channel : item.head;
-      skip[half] = LazyLoad(p.D, dtype_code(p.flags, D_DTYPE), at).value();
-    }
+  Mixed mixed{chain};
+  const Offsets at;
+  for_each_item([&](const Item& item) {
+    if (chain >= item.chains) return stage.skip(item.visits - item.first_output / 2);
+    const auto request_skip = [&](int half) {
+      const int channel = min(item.channel[chain] + row_of_pair(half), p.headdim - 1);
+      const i64 at = p.flags & D_PER_CHANNEL ? i64(item.head[chain]) * p.headdim + channel : item.head[chain];
+      return LazyLoad(p.D, HAS_OUTPUT ? dtype_code(p.flags, D_DTYPE) : ABSENT, at);
+    };
+    const LazyLoad skips[2] = {request_skip(0), request_skip(1)};
     State state = {};
-    if (source >= 0)
-      dispatch_dtype(dtype_code(p.flags, INITIAL_DTYPE), [&](DtypeCode dtype) {
-        for_each_element(state, p, item, source,
-                         [&](float& value, i64 at) { value = LazyLoad(p.initial, dtype, at).value(); });
-      });
+    if (item.source >= 0)
+      load_state(state, p.initial, dtype_code(p.flags, INITIAL_DTYPE), rows_of(p, item, chain, item.source, p.headdim),
+                 p.dstate);
+    detach(state);
+    advance_without_output(state, stage, p, item, at, chain);
+    if (!HAS_OUTPUT) return;
+    detach(state);
+    const bool gated = MODE == FORWARD_SWEEP && p.flags & GATED;
+    advance_with_output(state, stage, p, item, {at, mixed, {skips[0].value(), skips[1].value()}, gated});
 
-    if (!HAS_OUTPUT) leave_checkpoints(state, stage, p, item);
-    _Pragma("unroll 1") for (int visit = 0; HAS_OUTPUT && visit < item.visits; ++visit, ++stage.iteration) {
-      const bool outputs = visit >= item.first_output, gated = MODE == FORWARD_SWEEP && p.flags & GATED;
-      if (outputs && INTERLEAVED) {
-        advance_with_output(state, stage, skip, gated);
-      } else {
-        if (outputs) output_only(state, stage, skip, gated);
-        advance_without_output(state, stage);
-      }
-      if (KEEPS_CHECKPOINTS && outputs) keep_checkpoint(state, p, item, visit);
-    }
-
-    if (!item.reaches_end) return;
-    if (MODE == FORWARD_SWEEP && sink >= 0)
-      dispatch_dtype(dtype_code(p.flags, VARLEN_DTYPE), [&](DtypeCode dtype) {
-        for_each_element(state, p, item, sink, [&](float value, i64 at) { store_any(p.varlen, dtype, at, value); });
-      });
-    if (HAS_OUTPUT && p.final && sink >= p.first_final)
-      for_each_element(state, p, item, sink - p.first_final, [&](float value, i64 at) { p.final[at] = value; });
+    if (!item.reaches_end || item.sink < 0) return;
+    detach(state);
+    const auto store = [&](void* states, DtypeCode dtype, int slot) {
+      store_state(state, states, dtype, rows_of(p, item, chain, slot, p.headdim), p.dstate, chain);
+    };
+    if (MODE == FORWARD_SWEEP && p.varlen) store(p.varlen, dtype_code(p.flags, VARLEN_DTYPE), item.sink);
+    if (p.final && item.sink >= p.first_final) store(p.final, FP32, item.sink - p.first_final);
   });
 }

@@ -34,9 +34,8 @@ DEVICE void read_out(AccumulatorN16& y, const State& state, int shift, bool step
   UNROLL for (int n = 0; n < STATE_TILES; ++n) wgmma_n16(scores, stage.keys(n), stage.queries(n));
   wgmma_commit();
   UNROLL for (int i = 0; i < 8; ++i) {
-    const int later = (shift + column_of(i)) & (BLOCK - 1);
-    weight[i] = exp2_fast(decays.as_later[later] - decays.as_earlier[row_of(i)]);
-    if (steps_may_be_negative) weight[i] = copysignf(weight[i], decays.write[row_of(i)]);
+    const int later = place_of((shift + column_of(i)) & (BLOCK - 1));
+    weight[i] = exp2_fast(decays.as_later[later] - decays.as_earlier[place_of(row_of(i))]);
     read[i] = decays.read[later];
   }
   wgmma_wait<0>();
@@ -45,7 +44,8 @@ DEVICE void read_out(AccumulatorN16& y, const State& state, int shift, bool step
   UNROLL for (int i = 0; i < 4; ++i) {
     const int behind = shift + column_of_pair(i) - row_of_pair(i);
     const u32 causal = (behind >= 0 ? 0xffffu : 0) | (behind >= -1 ? 0xffff0000u : 0);
-    mixed[i] = pack(scores[2 * i] * weight[2 * i], scores[2 * i + 1] * weight[2 * i + 1]) & causal;
+    const u32 signs = steps_may_be_negative ? signs_of_token(decays, row_of_pair(i)) : 0;
+    mixed[i] = (pack(scores[2 * i] * weight[2 * i], scores[2 * i + 1] * weight[2 * i + 1]) ^ signs) & causal;
   }
   stmatrix_x4_trans(mixed, matrix_address_trans(stage.mixed(), 0));
 

@@ -33,10 +33,10 @@ DEVICE void advance(State& state) {
   Fragment values;
   Written written;
   ldmatrix_trans(values, stage.values());
-  weigh(written, values, Columns(stage.decays().write));
-  decay_state(state, decay_of(stage));
+  weigh(written, values, Columns(stage.decays().write, Offsets()));
+  decay_state(state, stage.decays().decay);
   wgmma_fence();
-  start_writing(state, written, stage);
+  start_writing(state, written, stage.keys(0));
   wgmma_wait<0>();
   UNROLL for (int n = 0; n < STATE_TILES; ++n) fence_operand(state[n]);
   sync_block();  // the next block may now be copied in
@@ -125,8 +125,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
       return LazyLoad(is_held ? own_dt : dt, is_held ? FP32 : dtype_code(flags, DT_DTYPE),
                       is_held ? ring_row(offset) : at);
     };
-    LaneInputs inputs{{rate, rate}, rate, shift};
-    if (thread < 32) inputs.dt[0] = request_step(0), inputs.dt[1] = request_step(1);
+    LazyLoad steps[2] = {rate, rate};
+    if (thread < 32) steps[0] = request_step(0), steps[1] = request_step(1);
     // Values past the end must be zeros, since a masked zero times NaN is NaN. Keys past the end are masked later.
     _Pragma("unroll 1") for (int i = own; i < BLOCK; i += STEP_TOKENS) {
       const bool is_held = first + i < held;
@@ -153,10 +153,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
       });
 
     if (thread < 32) {
-      compute_decays(stage.decays(), Steps{dt_min, dt_max, flags}, inputs, live);
+      LaneDecays decays[1];
+      const LaneInputs inputs{{steps[0].value() + shift.value(), steps[1].value() + shift.value()}, rate.value(), live};
+      compute_decays(decays, Steps{dt_min, dt_max, flags}, {inputs});
+      decays[0].store(stage.decays());
       UNROLL for (int i = 0; i < 2; ++i) {
         const int offset = first + 2 * thread + i;
-        if (channel == 0 && offset >= held && offset < end) own_dt[ring_row(offset)] = inputs.dt[i].value();
+        if (channel == 0 && offset >= held && offset < end) own_dt[ring_row(offset)] = steps[i].value();
       }
     }
     cp_async_wait<0>();

@@ -13,7 +13,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.gemm_calls import HOST_CALLS
-from tests.stand_ins.libcuda import CONTEXT
+from tests.stand_ins.libcuda import CONTEXT, Arena
 from tests.support.gemm_cases import assert_same_bits, normal
 
 on_device = pytest.mark.on_device
@@ -141,27 +141,6 @@ def test_no_tensor_is_kept_alive(k, device):
     del a
     gc.collect()
     assert [reference() for reference in references] == [None, None]
-
-
-@pytest.fixture
-def driver(libcuda, k):
-    with libcuda.behind(k):
-        yield libcuda
-
-
-class Arena:
-    """A `torch.empty` that hands out the same addresses after every `rewind`, as if workspaces shared a block."""
-
-    def __init__(self):
-        self._memory, self._used = torch.zeros(1 << 21, dtype=torch.uint8), 0
-
-    def rewind(self, to=0):
-        self._used = to
-
-    def __call__(self, size, dtype, device):
-        start, count = self._used, torch.Size(size).numel() * dtype.itemsize
-        self._used += count + -count % 512
-        return self._memory[start : start + count].view(dtype).view(size).detach()
 
 
 @pytest.mark.parametrize("kind", HOST_CALLS, ids=lambda kind: kind.name)

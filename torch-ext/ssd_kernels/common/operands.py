@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..runtime.tape import empty
 from ..runtime.tensors import VECTOR, padded
 
 
@@ -32,7 +33,7 @@ def operand(tensor: torch.Tensor | None) -> Operand:
     address, row, token, head = tensor.data_ptr(), row * (batch > 1), token * (length > 1), head * (heads > 1)
     if channel == 1 and not (row | token | head | width) % VECTOR and not address % 16:
         return Operand(address, row, token, head, shape, tensor)
-    copy = torch.empty((batch, length, heads, padded(width)), dtype=tensor.dtype, device=tensor.device)
+    copy = empty((batch, length, heads, padded(width)), tensor.dtype, tensor.device)
     copy[..., :width] = tensor
     if width % VECTOR:
         copy[..., width:] = 0

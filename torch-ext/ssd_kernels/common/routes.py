@@ -12,7 +12,7 @@ BLOCK = 64  # tokens a sweep takes in one step
 CHUNK = 256  # tokens between the states that the backward pass keeps
 BLOCK_P = 64  # channels of a head that the chunked backward kernels take in one step
 MAX_DSTATE = 256
-MAX_SEGMENTS = 6  # that Hopper's sweeps cut a sequence into, to keep idle SMs busy
+MAX_SEGMENTS = 8  # that Hopper's sweeps cut a sequence into, to keep idle SMs busy
 
 # A token's decay is at least 2**this, which is 0 in float32. Sums of logarithms then keep their precision.
 MIN_LOG2_DECAY = -150.0
@@ -20,8 +20,8 @@ MIN_LOG2_DECAY = -150.0
 MIN_RATE = -(2.0**127)
 
 # Small tensors are read in whichever dtype they have. `flags` holds the dtype code of each, at these positions.
-DT_DTYPE, A_DTYPE, D_DTYPE, BIAS_DTYPE, INITIAL_DTYPE, VARLEN_DTYPE, *_SWITCHES = flag_layout(6, 5)
-SOFTPLUS, D_PER_CHANNEL, REVERSE, GATED, IN_PLACE = _SWITCHES
+DT_DTYPE, A_DTYPE, D_DTYPE, BIAS_DTYPE, INITIAL_DTYPE, VARLEN_DTYPE, *_SWITCHES = flag_layout(6, 6)
+SOFTPLUS, D_PER_CHANNEL, REVERSE, GATED, IN_PLACE, LEAVES_SMS = _SWITCHES
 
 SPANS_FROM_OFFSETS, SPANS_FROM_LABELS = "scan.spans_from_offsets", "scan.spans_from_labels"
 
@@ -39,7 +39,7 @@ def operands(names: str, dtype: str, vector: int = 8) -> tuple[Arg, ...]:
 
 SMEM_TILE = 64 * 64 * 2  # bytes of shared memory
 _CUDA_CONSTANTS = (
-    "BLOCK_P CHUNK MAX_SEGMENTS MIN_LOG2_DECAY MIN_RATE SOFTPLUS D_PER_CHANNEL GATED IN_PLACE "
+    "BLOCK_P CHUNK MAX_SEGMENTS MIN_LOG2_DECAY MIN_RATE SOFTPLUS D_PER_CHANNEL GATED IN_PLACE LEAVES_SMS "
     "DT_DTYPE A_DTYPE D_DTYPE BIAS_DTYPE INITIAL_DTYPE VARLEN_DTYPE"
 )
 

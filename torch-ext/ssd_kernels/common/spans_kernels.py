@@ -1,6 +1,7 @@
 """Turns `cu_seqlens` or `seq_idx` into the span table, on the GPU, so that the host never waits.
 
-The table is int32, four to a row. Row 0 starts with the number of spans. Each further row is
+The table is int32, four to a row. Row 0 starts with the number of spans, and then two counters from which Hopper's
+sweeps draw their work, which are 0 between launches. Each further row is
 
     start, end    a range of tokens, counted through the whole batch
     initial slot  the entry of `initial_states` that the span starts from, or -1 for zero
@@ -19,6 +20,12 @@ from ..runtime.triton_math import load_integers
 @triton.jit
 def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
+
+
+@triton.jit
+def start_table(spans: tl.tensor, count: tl.tensor) -> None:
+    tl.store(spans, count)
+    tl.store(spans + 1 + tl.arange(0, 2), 0)
 
 
 @triton.jit
@@ -48,7 +55,7 @@ def ssd_spans_from_offsets(
         tl.store(entry, offset, live)
         tl.store(entry + 2, tl.where(index < initials, index, -1), live)
         tl.store(entry + 3, tl.where(index < sequences, tl.maximum(index - (sequences - finals), -1), -1), live)
-    tl.store(spans, sequences + 2)
+    start_table(spans, sequences + 2)
     tl.store(spans + 4, 0)
     tl.store(spans + 6 + tl.arange(0, 2), -1)
     tl.store(spans + 4 * (sequences.to(tl.int64) + 2) + 1, length)
@@ -75,4 +82,4 @@ def ssd_spans_from_labels(
         tl.store(entry + 1, token + 1, closes)
         tl.store(entry + 2, tl.where(opens_row, row, -1), opens)
         tl.store(entry + 3, tl.where(closes_row, row, -1), closes)
-    tl.store(spans, count)
+    start_table(spans, count)

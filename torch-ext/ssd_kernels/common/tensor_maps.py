@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 from ..runtime.cuda import NO_MAP, encode_tensor_map
 from .operands import Operand
 from .routes import BLOCK
@@ -16,12 +13,7 @@ def tensor_map(index: int, operand: Operand) -> bytes:
     The token axis appears twice: as a box of BLOCK rows, and as the token at which the box ends. A
     block of v tokens starts at row BLOCK - v of the box. Rows past the box load as zeros and are not stored.
     """
-    return _encoded(index, operand[:5])
-
-
-@functools.lru_cache(maxsize=4096)
-def _encoded(index: int, layout: tuple[Any, ...]) -> bytes:
-    start, *strides, shape = layout
+    start, *strides, shape, _ = operand
     if 0 in shape:
         return NO_MAP
     (batch, length, heads, width), (row, token, head) = shape, (2 * stride for stride in strides)

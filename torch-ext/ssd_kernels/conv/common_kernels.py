@@ -8,6 +8,7 @@ A *view* is one row of a (rows, tokens, channels) tensor, as (its channels' poin
 A *window* is a tuple of a token and those before it, by lag.
 The *halo* is the (width - 1)·dilation tokens that a token reaches back. Tokens -halo to -1 are the initial state.
 A token's *age* is how many of those belong to its sequence, and -1 for padding or a token past the row's end.
+A token is *plain* if it has all WIDTH terms and silu, as nearly all of a model's do. It needs no selects.
 """
 
 import triton
@@ -113,6 +114,19 @@ def ages_of_turn(
 
 
 @triton.jit
+def plain_tokens(
+    ages: tl.tensor, start: tl.tensor, count: tl.tensor, dilation: tl.tensor, width: tl.tensor, flags: tl.tensor,
+    WIDTH: tl.constexpr, MOST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """How many plain tokens a segment of `count` starts with. It may stop counting at MOST."""
+    if given(ages):
+        token = tl.arange(0, MOST)
+        age = tl.load(ages + start + token * dilation, token < count, other=-1)
+        count = tl.min(tl.where(age < dilation * (WIDTH - 1), token, MOST))
+    return tl.where((width == WIDTH) & ((flags & SILU) != 0), tl.maximum(count, 0), 0)
+
+
+@triton.jit
 def final_tokens(ages: tl.tensor, start: tl.tensor, length: tl.tensor, halo: tl.tensor) -> tl.tensor:
     """How many tokens of the final state belong to the row's last sequence. The others are zero."""
     return tl.minimum(tl.load(ages + start + length - 1, given(ages), other=halo) + 1, halo)
@@ -205,6 +219,11 @@ def convolve(
     for lag in tl.static_range(WIDTH - 1, 0, -1):
         total = tl.where(age >= dilation * lag, tl.fma(taps[lag], window[lag], total), total)
     return tl.fma(taps[0], window[0], total)
+
+
+@triton.jit
+def convolve_plain(window: "tuple[tl.tensor, ...]", taps: "tuple[tl.tensor, ...]", WIDTH: tl.constexpr) -> tl.tensor:
+    return convolve(window, taps, WIDTH - 1, 1, WIDTH)
 
 
 @triton.jit

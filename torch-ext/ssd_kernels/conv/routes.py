@@ -5,20 +5,26 @@ Each of the three main kernels comes in three forms, which give the same bits:
     vector    half precision, widths to 4, channels side by side in aligned vectors
     strided   widths to 4, any strides
     wide      any width, strides and dtypes
+
+Forward, `plain` is a vector form that holds a whole segment in registers. It suits long rows at width 4 with silu.
+Backward, the vector form loads STAGES - 1 turns ahead. They wait in shared memory on NVIDIA's GPUs. On AMD's they wait
+in registers, so those have a route of their own, `amd`, with fewer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..runtime.abi import FIRST_PROGRAM, Arg, args, attributes, flag_layout, items
 from ..runtime.route import DTYPES, Route, TritonSource
-from ..runtime.targets import EVERYWHERE
+from ..runtime.targets import AMD, EVERYWHERE, HOPPER, NVIDIA
 
 MAX_WIDTH = 8
 VECTOR = 4  # channels in one access of a vector route
 STEPS = 8  # the most tokens that a thread takes in one turn of its loop
+MAX_SEGMENT = 256  # the most tokens that a thread walks
 OFFSETS = 256  # how far back in cu_seqlens a program looks for a larger offset
 
 # `flags` holds the dtype of each tensor, at these positions, and then how many int32 make an integer of each list.
@@ -53,14 +59,15 @@ def _arguments(slot: str, dtype: str, vector: int) -> tuple[Arg, ...]:
     if slot == FORWARD:
         return (*_views("x", dtype, vector), out, _dense("final", dtype, vector), *walk)
     if slot == BACKWARD:
-        return (*_views("x d_out dx", dtype, vector), Arg("shares", "*fp32", min(4 * vector, 16)), *walk)
+        views, cuts = _views("x d_out d_second d_third dx", dtype, vector), args("second third", "i32", vector)
+        return (*views, *cuts, Arg("shares", "*fp32", min(4 * vector, 16)), *walk)
     lists, sizes = args("slots cursors offsets", "*i32"), args("pieces pool state_len head", "i32")
     return (*_views("x state", dtype, vector), out, *lists, *_filter(vector), *sizes)
 
 
 _MAX_REGISTERS = {
-    FORWARD: {"vector": 96, "strided": 128, "wide": 128},
-    BACKWARD: {"vector": 168, "strided": 256, "wide": 168},
+    FORWARD: {"plain": 168, "vector": 96, "strided": 128, "wide": 128},
+    BACKWARD: {"vector": 168, "amd": 168, "strided": 256, "wide": 168},
     UPDATE: {"vector": 72, "strided": 72, "wide": 96},
 }
 
@@ -70,6 +77,11 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, step
     admits: dict[str, Any] = {"dtype": dtype} if dtype else {}
     channels = 32 * warps * max(vector, 2)
     constants = {"WIDTH": width, "CHANNELS": channels, "STEPS": steps, "ADJACENT": vector > 1}
+    tile = {"tokens": steps, "channels": channels, **({"segment": 16} if name == "plain" else {})}
+    if slot == FORWARD:
+        constants["SEGMENT"] = tile.get("segment", 0)
+    if slot == BACKWARD:
+        constants["STAGES"] = {"vector": 4, "amd": 2}.get(name, 1)
     return Route(
         name=".".join(filter(None, ("conv", kernel, name, dtype))),
         slots=(slot,),
@@ -77,14 +89,21 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, step
         source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps),
         args=(*_arguments(slot, dtype or "i16", vector), FIRST_PROGRAM),
         targets=EVERYWHERE,
-        tile={"tokens": steps, "channels": channels},
+        tile=tile,
         max_registers=_MAX_REGISTERS[slot][name],
     )
 
 
 def _forms(slot: str) -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
-        yield _form(slot, "vector", dtype, 4, VECTOR, steps=STEPS if slot == UPDATE else 4)
+        if slot == FORWARD:
+            yield _form(slot, "plain", dtype, 4, VECTOR, steps=4)
+        vector = _form(slot, "vector", dtype, 4, VECTOR, steps=STEPS if slot == UPDATE else 4)
+        if slot == BACKWARD:
+            yield replace(vector, targets=NVIDIA)
+            yield replace(_form(slot, "amd", dtype, 4, VECTOR, steps=4), targets=AMD, twin_on=HOPPER)
+        else:
+            yield vector
     for dtype in DTYPES:
         # With two warps, the forward kernel spills on sm_120.
         yield _form(slot, "strided", dtype, 4, 1, steps=STEPS, warps=1 if slot == FORWARD else 2)

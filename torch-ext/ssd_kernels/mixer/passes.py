@@ -54,14 +54,12 @@ def _empty(call: Call, channels: int) -> torch.Tensor:
     return torch.empty((*call.zxbcdt.shape[:2], channels), dtype=call.zxbcdt.dtype, device=call.zxbcdt.device)
 
 
-def _masked(call: Call, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if call.mask is None else tensor.masked_fill_(call.mask.unsqueeze(2) == 0, 0)
-
-
 def _convolved(call: Call, mixed: torch.Tensor) -> torch.Tensor:
-    return _masked(
-        call, conv.forward(ConvCall(mixed, call.conv_weight, call.conv_bias, call.seq_idx, None, call.silu))[0]
-    )
+    return conv.forward(_conv_call(call, mixed), call.mask)[0]
+
+
+def _conv_call(call: Call, mixed: torch.Tensor) -> ConvCall:
+    return ConvCall(mixed, call.conv_weight, call.conv_bias, call.seq_idx, None, call.silu)
 
 
 def _norm_call(call: Call, y: torch.Tensor, z: torch.Tensor) -> NormCall:
@@ -112,8 +110,8 @@ def _through_mlp(channels: torch.Tensor, d_out: torch.Tensor, d_channels: torch.
 
 def _through_scan(
     call: Call, d_scanned: torch.Tensor, d_final: torch.Tensor | None, found: Gradients
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the gradients of the convolution's output: that of x, and that of B and C together."""
+) -> list[torch.Tensor]:
+    """Returns the gradients of the convolution's output: those of x, B and C."""
     (_, z, mixed, dt), (_, dz, _, d_dt) = call.split(call.zxbcdt), call.split(found["zxbcdt"])
     inputs = call.scan(z, _convolved(call, mixed), dt)
     results = scan.gradient.backward.run(inputs, call.by_heads(d_scanned), d_final)
@@ -121,17 +119,10 @@ def _through_scan(
     d_dt.copy_(found.pop("dt"))
     if "z" in found:
         dz.copy_(found.pop("z").flatten(2))
-    return found.pop("x").flatten(2), torch.cat((found.pop("B"), found.pop("C")), 2).flatten(2)
+    return [found.pop(name).flatten(2) for name in "xBC"]
 
 
-def _through_convolution(call: Call, d_mixed: tuple[torch.Tensor, torch.Tensor], found: Gradients) -> None:
-    """Channels are independent, so x's go apart from the others, which saves a copy of their gradient."""
+def _through_convolution(call: Call, d_mixed: list[torch.Tensor], found: Gradients) -> None:
     mixed, into = call.split(call.zxbcdt)[2], call.split(found["zxbcdt"])[2]
-    parts: list[Any] = []
-    for channels, d_part in zip((slice(call.inner()), slice(call.inner(), None)), d_mixed):
-        bias = None if call.conv_bias is None else call.conv_bias[channels]
-        part = ConvCall(mixed[..., channels], call.conv_weight[channels], bias, call.seq_idx, None, call.silu)
-        parts.append(conv.backward(part, _masked(call, d_part), None, dx=into[..., channels]))
-    found["conv_weight"] = torch.cat([part[1] for part in parts])
-    if call.conv_bias is not None:
-        found["conv_bias"] = torch.cat([part[2] for part in parts])
+    results = conv.backward(_conv_call(call, mixed), d_mixed, None, dx=into, mask=call.mask)
+    found["conv_weight"], found["conv_bias"] = results[1:3]

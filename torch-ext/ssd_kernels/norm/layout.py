@@ -11,9 +11,9 @@ import torch
 from ..runtime.tensors import ceil_div
 from .routes import TILES, VECTOR
 
-# How many elements of tiles the backward pass spreads its rows over. It is enough to fill a large GPU, and is not
+# How many warps the backward pass spreads its rows over. It is enough to fill a large GPU, and is not
 # taken from the one at hand, because it fixes the order in which the parameters' gradients are added.
-_BREADTH = 1 << 21
+_BREADTH = 4096
 _MAX_STRIPS = 1024  # few programs add them up if rows are short
 _SHORT_STRIP = 8  # rows; with fewer, a strip's totals cost much beside its rows, so there are half as many strips
 
@@ -35,17 +35,26 @@ class Tiling(NamedTuple):
     backward_grid: tuple[int, int, int]
 
 
+def _spread(size: int, columns: int) -> int:
+    return (ceil_div(size, columns) - 1).bit_length()
+
+
+def _span(size: int) -> str:
+    """The first of the tiles that hold a group with the least padding, which costs as much time as data does."""
+    holding = {name: tile.columns for name, tile in TILES.items() if size <= tile.warps * tile.columns}
+    return min(holding, key=lambda name: holding[name] << _spread(size, holding[name]), default="wide")
+
+
 @functools.lru_cache(maxsize=4096)
 def tiling_of(shape: tuple[int, ...], size: int) -> Tiling:
     """`shape` has at least one element."""
     rows, groups = math.prod(shape[:-1]), shape[-1] // size
-    name = "narrow" if size <= math.prod(TILES["narrow"]) else "wide"
-    warps, columns = TILES[name]
-    pieces = ceil_div(size, columns)
-    spread, slabs = (min(pieces, warps) - 1).bit_length(), ceil_div(pieces, warps)
+    name = _span(size)
+    warps, columns, _ = TILES[name]
+    spread, slabs = _spread(min(size, warps * columns), columns), ceil_div(size, warps * columns)
     together = warps >> spread
     blocks = ceil_div(rows, together)
-    walkers = min(ceil_div(_BREADTH, warps * columns * groups * slabs), _MAX_STRIPS // together)
+    walkers = min(ceil_div(_BREADTH, warps * groups * slabs), _MAX_STRIPS // together)
     walkers = min(blocks, walkers if blocks >= _SHORT_STRIP * walkers else ceil_div(walkers, 2))
     pitch, strips = ceil_div(size, VECTOR) * VECTOR, min(rows, walkers * together)
     grids = (blocks, groups, slabs), (walkers, groups, slabs)

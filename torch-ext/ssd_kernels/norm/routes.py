@@ -29,10 +29,11 @@ class Tile(NamedTuple):
 
     warps: int
     columns: int
+    lean: bool = False  # it needs fewer registers and more instructions, so that an SM still holds 16 warps backward
 
 
 # The group size alone picks the tile, which fixes the order of a group's sums in both passes.
-TILES = {"narrow": Tile(4, 512), "wide": Tile(16, 512)}
+TILES = {"narrow": Tile(4, 512), "medium": Tile(8, 640, lean=True), "wide": Tile(16, 512)}
 
 
 def _matrices(names: str, type: str) -> tuple[Arg, ...]:
@@ -57,7 +58,7 @@ def _passes() -> Iterator[Route]:
         ("backward", BACKWARD, "x z dy dx dz out", (*totals, *_SHARED)),
     )
     for (step, slot, matrices, more), (name, tile), dtype in itertools.product(steps, TILES.items(), DTYPES):
-        constants = {"WARPS": tile.warps, "COLUMNS": tile.columns}
+        constants = {"WARPS": tile.warps, "COLUMNS": tile.columns, "LEAN": tile.lean}
         yield Route(
             name=f"norm.{step}.{name}.{dtype}",
             slots=(slot,),

@@ -8,6 +8,8 @@
 REMAINDER is what rounding took from MEAN. Without it, a large mean would shift every n.
 
 A tile has a run of COLUMNS elements for each of its WARPS. It is shaped (accesses, WARPS, ACCESS) to be laid out so.
+That shape is rounded up to a power of two. Accesses past COLUMNS are masked by a constant, and compile to nothing.
+A LEAN tile saves registers by reading later or twice, which changes no bit.
 The grid is (tiles of rows, groups, tiles that a group needs), and one row's group takes 2**spread warps.
 Groups lie `pitch` apart, with zeros between, and `share` is 1 / their size.
 `moments`, if given, is (rows, groups, AVERAGES), and holds the averages that the tile would otherwise take.
@@ -43,15 +45,17 @@ def place(
 
     An access is COUNT elements that lie STEP apart.
     """
-    warp, access = (
-        tl.arange(0, WARPS)[None, :, None],
-        tl.arange(0, COLUMNS // (STEP * COUNT))[:, None, None] * (STEP * COUNT),
-    )
+    ACCESSES: tl.constexpr = triton.next_power_of_2(triton.cdiv(COLUMNS, STEP * COUNT))
+    warp, access = tl.arange(0, WARPS)[None, :, None], tl.arange(0, ACCESSES)[:, None, None] * (STEP * COUNT)
     row = program * (tl.full((), WARPS, tl.int32) >> spread) + (warp >> spread)
-    piece = tl.program_id(2) * WARPS + (warp & ((1 << spread) - 1))
-    column = piece * COLUMNS + tl.arange(0, COUNT)[None, None, :] * STEP
+    piece, in_access = (
+        tl.program_id(2) * WARPS + (warp & ((1 << spread) - 1)),
+        tl.arange(0, COUNT)[None, None, :] * STEP,
+    )
+    column = piece * COLUMNS + in_access
     # The access is added in 64 bits, so that a thread's accesses share one address register.
-    return row, (tl.program_id(1) * pitch + column).to(tl.int64) + access.to(tl.int64), column + access < pitch
+    at = (tl.program_id(1) * pitch + column).to(tl.int64) + access.to(tl.int64)
+    return row, at, (column + access < pitch) & (in_access + access < COLUMNS)
 
 
 @triton.jit
@@ -82,12 +86,13 @@ def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def average(values: tl.tensor, group: "tuple[tl.tensor, ...]", WHICH: tl.constexpr) -> tl.tensor:
     """⟨values⟩ for each warp. A group's warps are an aligned power of two, so they add alike wherever they lie."""
-    moments, row, live, spread, share = group
+    moments, row, live, spread, share, COLUMNS = group
     if given(moments):
         entry = row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
         result = tl.load(moments + entry * AVERAGES + WHICH, live, other=0.0)
     else:
-        totals = tl.sum(tl.sum(values, 0), 1)
+        used = tl.arange(0, values.shape[0])[:, None, None] * ACCESS < COLUMNS
+        totals = tl.sum(tl.sum(tl.where(used, values, 0.0), 0), 1)
         owner = tl.arange(0, values.shape[1]) >> spread
         result = tl.sum(tl.where(owner[:, None] == owner[None, :], totals[None, :], 0.0), 1)[None, :, None] * share
     return result

@@ -14,6 +14,7 @@ from .route import CodeObject
 _INVALID_VALUE = 1
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 _LOCAL_SIZE_BYTES, _NUM_REGS, _MAX_DYNAMIC_SHARED = 3, 4, 8
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _Extra: Any = c_char_p * 5  # takes an address, or a bytes object with no copy
 _Device: Any = c_int * 1
 
@@ -68,6 +69,23 @@ def _entered(index: int) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (("sizes", c_uint32 * 7), ("stream", c_void_p), ("attributes", c_void_p), ("count", c_uint32))
+
+
+_DEPENDENT = _LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+
+
+def _launch_dependent(kernel: c_void_p, *arguments: Any) -> int:
+    """`cuLaunchKernel`, as a programmatic dependent launch."""
+    config = _LaunchConfig(arguments[:7], arguments[7], ctypes.addressof(_DEPENDENT), 1)
+    return int(_library().cuLaunchKernelEx(byref(config), kernel, *arguments[8:]))
+
+
 class CudaFunction:
     """A code object loaded for one device. It stays loaded, because captured graphs may refer to it.
 
@@ -75,8 +93,9 @@ class CudaFunction:
     stream. A module's `CUfunction` would belong to the context that loaded it.
     """
 
-    def __init__(self, code: CodeObject, index: int) -> None:
+    def __init__(self, code: CodeObject, index: int, dependent: bool = False) -> None:
         self._library, self._index, self._device = _library(), index, _device(index)
+        self._dependent = dependent
         self._block = code.threads, 1, 1, code.shared
         self._size = c_size_t(code.layout[-1].offset + code.layout[-1].size)
         self._idle: list[tuple[Any, Any, Any]] = []
@@ -122,12 +141,13 @@ class CudaFunction:
     def _start(self, arguments: tuple[Any, ...], current: Any) -> None:
         """`current` is room for the device of the thread's context. A new thread has none."""
         library = self._library
+        start = _launch_dependent if self._dependent else library.cuLaunchKernel
         # Declared argument types would cost more than the rest of a launch. Plain integers pass as 32 bits.
         if library.cuCtxGetDevice(current) or current[0] != self._device:
             with _entered(self._index):
-                status = library.cuLaunchKernel(*arguments)
+                status = start(*arguments)
         else:
-            status = library.cuLaunchKernel(*arguments)
+            status = start(*arguments)
         if status:
             _check(library, "cuLaunchKernel", status)
 
@@ -151,6 +171,29 @@ class CudaFunction:
         return {"registers": registers.value, "local_bytes": local.value, "parameters": parameters}
 
 
+class TensorMap(bytes):
+    """It keeps what it was encoded with, so that a tape can tell which tensor it describes."""
+
+    device_index: int
+    address: int
+
+
+def mover(index: int, encoded: bytes) -> Callable[[int], bytes]:
+    """Gives the same tensor map for another address, sooner than encoding it. One thread at a time may use it."""
+    room, cell, replace = _MapBuffer(), c_void_p(), _library().cuTensorMapReplaceAddress
+    buffer = _Map.from_buffer(room, -ctypes.addressof(room) % 64)
+    buffer.raw = encoded
+
+    def moved(address: int) -> bytes:
+        cell.value = address
+        if replace(buffer, cell):  # a new thread has no context
+            with _entered(index):
+                _call("cuTensorMapReplaceAddress", buffer, cell)
+        return buffer.raw
+
+    return moved
+
+
 def encode_tensor_map(
     index: int,
     address: int,
@@ -158,7 +201,7 @@ def encode_tensor_map(
     byte_strides: tuple[int, ...],
     box: tuple[int, ...],
     element_bytes: int = 2,
-) -> bytes:
+) -> TensorMap:
     """A TMA tensor map, innermost axis first, with the 128-byte swizzle and zero fill.
 
     `byte_strides` leaves out the innermost axis, which is contiguous.
@@ -170,11 +213,13 @@ def encode_tensor_map(
     if _library().cuTensorMapEncodeTiled(*arguments):  # a new thread has no context
         with _entered(index):
             _call("cuTensorMapEncodeTiled", *arguments)
-    return buffer.raw[start : start + 128]
+    encoded = TensorMap(buffer.raw[start : start + 128])
+    encoded.device_index, encoded.address = index, address
+    return encoded
 
 
 NO_MAP = bytes(128)  # for an absent or empty tensor, whose map no kernel uses
-_MapBuffer = ctypes.c_char * (128 + 64)
+_Map, _MapBuffer = ctypes.c_char * 128, ctypes.c_char * (128 + 64)
 
 
 @functools.lru_cache(maxsize=4096)

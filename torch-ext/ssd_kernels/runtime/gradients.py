@@ -93,6 +93,7 @@ class BackwardPass(Formula):
             gradient=NoBackward(f"{self._public} has no second derivative"),
             slots=(*operation.slots, name),
             override=self._override,
+            replays=operation.replays,
         )
 
     def save(self, ctx: Any, call: Any, results: Any) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from .cuda import CudaFunction
 from .device import Device
 from .hip import HipFunction
 from .interpreter import interpret
-from .route import Route
+from .route import CudaSource, Route
 from .targets import Target
 from .torch_compat import current_raw_stream
 
@@ -62,7 +63,12 @@ class Kernel:
         self.sha256 = hashlib.sha256(code.image).hexdigest()
         self.layout = code.layout
         self.pack = abi.packer(code.layout, len(route.args)).pack
-        self.function = (CudaFunction if device.target.backend == "cuda" else HipFunction)(code, device.index)
+        self.function: CudaFunction | HipFunction
+        if device.target.backend == "cuda":
+            dependent = isinstance(route.source, CudaSource) and route.source.dependent
+            self.function = CudaFunction(code, device.index, dependent)
+        else:
+            self.function = HipFunction(code, device.index)
 
 
 load = functools.cache(Kernel)
@@ -100,6 +106,8 @@ def launch(route: Route, device: Device, grid: tuple[int, int, int], values: Seq
 
 
 def _start(route: Route, device: Device, grid: tuple[int, int, int], values: Sequence[Any]) -> None:
+    if modes.tapes and (tape := modes.tapes.get(threading.get_ident())):
+        tape.launch(route, device, grid, values)
     if device.target is None:
         interpret(route, grid, values)
         target, sha256 = "interpreter", None
@@ -121,10 +129,11 @@ def prepare(route: Route, device: Device, grid: tuple[int, int, int], last: Sequ
     It has one buffer for parameters, so it serves one call at a time. It must not be made in a dry run.
     """
     if device.target is None:
-        return lambda stream, first: launch(route, device, grid, (*first, *last))
+        return lambda stream, first: _start(route, device, grid, (*first, *last))
     kernel, count = load(route, device), len(route.args) - len(last)
-    parameters = ctypes.create_string_buffer(abi.packer(kernel.layout[count:], len(last)).pack(*last))
-    fill = functools.partial(abi.packer(kernel.layout[:count], count).pack_into, parameters, 0)
+    pack_first, pack_last = _packers(kernel, count, len(last))
+    parameters = ctypes.create_string_buffer(pack_last(*last), kernel.layout[-1].offset + kernel.layout[-1].size)
+    fill = functools.partial(pack_first, parameters, 0)
     start = kernel.function.prepare(grid, parameters)
     entry = Launch(route.name, device.target.name, device.origin, kernel.sha256, grid)
 
@@ -135,3 +144,8 @@ def prepare(route: Route, device: Device, grid: tuple[int, int, int], last: Sequ
             note(entry)
 
     return run
+
+
+@functools.cache
+def _packers(kernel: Kernel, first: int, last: int) -> tuple[Callable[..., None], Callable[..., bytes]]:
+    return abi.packer(kernel.layout[:first], first).pack_into, abi.packer(kernel.layout[first:], last).pack

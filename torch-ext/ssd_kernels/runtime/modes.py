@@ -1,4 +1,4 @@
-"""What the open `with` blocks have changed: forced routes, overrides, dry runs and launch records.
+"""What the open `with` blocks have changed: forced routes, overrides, dry runs, launch records and tapes.
 
 The tables are process-wide, because autograd runs a backward pass in threads of its own. Only `holding` writes them,
 under the lock. A call reads them without it, and tests each for emptiness first.
@@ -19,6 +19,7 @@ forced: dict[str, Route] = {}  # by slot
 overrides: dict[str, Any] = {}  # an `Override`, by slot
 dry_runs: dict[int, list[Any]] = {}  # the choices so far, by thread
 records: dict[int, list[Any]] = {}  # the launches so far, by the list's id
+tapes: dict[int, Any] = {}  # what tape.py is recording, by thread
 
 # How many open blocks can change a call's launches, and how many there have been. The plan cache stands aside for them.
 steering = 0

@@ -5,21 +5,24 @@ A public function checks its arguments, puts them in the operation's `Call`, and
     Operation.__call__    the torch.library operator if anything observes the call, else straight on
     Gradient.record       if autograd needs the call
     Operation.run         the user's override, if one is installed
-    cpu or gpu
+    cpu or gpu            or a `Replay` of `gpu`
+
+`Operation.check_and_call` skips the checks too, for a call that is like an earlier one.
 """
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Sequence
+from operator import is_not, itemgetter
 from typing import Any
 
 import torch
 
-from . import dry_run, modes, overrides
+from . import dry_run, modes, overrides, plan_cache
 from .device import has_cpu_path
+from .replay import Replay
 from .signature import Signature
 from .torch_compat import below_autograd, is_observed, needs_gradient
 
@@ -66,6 +69,9 @@ class Operation:
     slots:     the prefixes of the slots that `gpu` launches. A route forced for one refuses CPU tensors.
     override:  the name by which `override_route` replaces it.
     built_on:  an operation that `cpu` calls, whose override must serve this one too. `cpu` then takes every device.
+    replays:   whether the plan cache replays `gpu`, and that of a `BackwardPass`. Their steps must then follow from
+               the options, and the tensors' shapes, strides, dtypes, device and alignment. The first two tensors that
+               are not written may not be optional.
     """
 
     def __init__(
@@ -82,13 +88,16 @@ class Operation:
         slots: Sequence[str] | None = None,
         override: str | None = None,
         built_on: Operation | None = None,
+        replays: bool = False,
     ) -> None:
         self.name, self.signature, self.fake, self.gradient = name, signature, fake, gradient
         self.slots, self.override = (name,) if slots is None else tuple(slots), override
-        self._gpu, self._built_on, self._has_result = gpu, built_on, returns != "()"
+        self.replays, self._gpu_in_full, self._gpu = replays, gpu, self._run_remembered if replays else gpu
+        self._built_on, self._has_result = built_on, returns != "()"
         self._cpu, self._traced_cpu = None if cpu_is_traced else cpu, cpu if cpu_is_traced else None
         self._tensors, self._given_tensors = signature.tensors, signature.given_tensors
         self._written = itemgetter(*signature.writes) if signature.writes else None
+        self._main = min(set(range(signature.tensors + 1)) - set(signature.writes))
 
         self.kernel = functools.partial(self._as_operator, self.run)
         schema = f"({signature.parameters}) -> {returns}"
@@ -112,15 +121,36 @@ class Operation:
             return result if self._has_result else call[self.signature.writes[0]]
         return self.gradient.record(self.run, call, *given) if is_recorded else self.run(call, *given)
 
+    def check_and_call(self, check: Callable[..., Any], call: Any, *facts: Hashable) -> Any:
+        """`self(check(call, *facts))`, for an operation that `replays`. Its options are plain values already.
+
+        `check` is left out if it has passed a call that the plan cache takes for the same, and changed no tensor of it.
+        """
+        if is_observed():
+            return self(check(call, *facts))
+        tensors = call[: self._tensors]
+        key = self, check, facts, repr(call[self._tensors :])  # 0.0 equals -0.0
+        plan, addresses, vacancy = plan_cache.find(tensors, key, self._main)
+        if plan is None:
+            call = check(call, *facts)
+            if vacancy is None or not self.goes_straight_to_gpu(call) or any(map(is_not, tensors, call)):
+                return self(call)
+            plan = self._replay(call, ()), call[self._tensors :], needs_gradient(tensors)
+            plan_cache.keep(vacancy, plan)
+        replay, options, is_recorded = plan
+        if not is_recorded:
+            return self._after_writing(call, replay.run(tensors, addresses))
+        call = self.signature.call(*tensors, *options)
+        self.gradient.check(call)
+        return self.gradient.record(lambda _: self._after_writing(call, replay.run(tensors, addresses)), call)
+
     def run(self, call: Any, *given: Any) -> Any:
         """Below autograd and the dispatcher."""
         if modes.overrides:
             result = self._run_overridden(call, given)
         else:
             result = self._run_on_cpu(call, given) if has_cpu_path(call[0]) else self._gpu(call, *given)
-        if self._written:
-            _increment_version(self._written(call))
-        return result
+        return self._after_writing(call, result)
 
     def goes_straight_to_gpu(self, call: Any, *given: Any) -> bool:
         """Whether nothing but autograd stands between this call and `gpu`, so that a shortcut may serve it."""
@@ -128,6 +158,28 @@ class Operation:
 
     def tensors(self, call: Any, given: Sequence[Any] = ()) -> tuple[Any, ...]:
         return *given[: self._given_tensors], *call[: self._tensors]
+
+    def _after_writing(self, call: Any, result: Any) -> Any:
+        if self._written:
+            _increment_version(self._written(call))
+        return result
+
+    def _run_remembered(self, call: Any, *given: Any) -> Any:
+        tensors = *call[: self._tensors], *given[: self._given_tensors]
+        options = repr((call[self._tensors :], given[self._given_tensors :]))
+        replay, addresses, vacancy = plan_cache.find(tensors, (self, options), self._main)
+        if replay is None:
+            if vacancy is None:
+                return self._gpu_in_full(call, *given)
+            replay = self._replay(call, given)
+            plan_cache.keep(vacancy, replay)
+        return replay.run(tensors, addresses)
+
+    def _replay(self, call: Any, given: Sequence[Any]) -> Replay:
+        """Of calls with these options. It takes the call's tensors, and then those that are given."""
+        count, options, others = self._tensors, call[self._tensors :], given[self._given_tensors :]
+        gpu, make = self._gpu_in_full, self.signature.call
+        return Replay(lambda *tensors: gpu(make(*tensors[:count], *options), *tensors[count:], *others))
 
     def _as_operator(self, function: Callable[..., Any], *arguments: Any) -> Any:
         result = function(*self.signature.gather(arguments))

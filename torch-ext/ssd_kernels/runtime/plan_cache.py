@@ -21,16 +21,17 @@ _known: dict[Hashable, tuple[tuple[Callable[..., bool], Any], ...]] = {}
 NOTHING: tuple[Any, list[int], None] = None, [], None
 
 
-def find(tensors: Sequence[Any], options: Hashable) -> tuple[Any, list[int], Any]:
+def find(tensors: Sequence[Any], options: Hashable, main: int = 0) -> tuple[Any, list[int], Any]:
     """A call's plan or None, its tensors' addresses with 0 for None, and what `keep` takes. That is None if the call
     must go the long way.
 
-    Nothing need be checked, and the first two tensors are not optional. `options` must tell apart operations, and all
-    else that their checks or plans tell apart: 2.0 from 2+0j, and 0.0 from -0.0. The caller rules out `is_observed()`,
-    unless it is below the dispatcher.
+    Nothing need be checked. `options` must tell apart operations, and all else that their checks or plans tell apart:
+    2.0 from 2+0j, and 0.0 from -0.0. The caller rules out `is_observed()`, unless it is below the dispatcher.
+
+    Plans are filed by the shapes of the tensor at `main` and the next, which are not optional, and of the last.
     """
     generation = modes.generation
-    if modes.steering or may_have_tangents():
+    if modes.steering or modes.tapes or may_have_tangents():  # a tape would miss the launches of a plan
         return NOTHING
     present, addresses, offsets = [], [], []
     try:
@@ -45,7 +46,8 @@ def find(tensors: Sequence[Any], options: Hashable) -> tuple[Any, list[int], Any
                 offsets.append(address % ALIGNMENT)
             else:
                 return NOTHING
-        key = options, tensors[0].shape, tensors[1].shape, torch.is_grad_enabled(), *offsets
+        shapes = tensors[main].shape, tensors[main + 1].shape, present[-1].shape
+        key = options, shapes, torch.is_grad_enabled(), *offsets
         for guard, plan in _known.get(key, ()):
             if guard(*present):
                 return plan, addresses, (key, present, generation)

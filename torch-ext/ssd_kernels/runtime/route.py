@@ -25,13 +25,17 @@ class TritonSource:
 
 @dataclass(frozen=True)
 class CudaSource:
-    """`file` is relative to csrc/. `shared` is the dynamic shared memory of a launch, in bytes."""
+    """`file` is relative to csrc/. `shared` is the dynamic shared memory of a launch, in bytes.
+
+    A `dependent` kernel may overlap the one before it in the stream. See csrc/ptx/griddepcontrol.cuh.
+    """
 
     file: str
     function: str
     defines: Mapping[str, Any]
     threads: int
     shared: int = 0
+    dependent: bool = False
 
 
 @dataclass(frozen=True, eq=False)

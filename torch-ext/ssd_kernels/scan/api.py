@@ -57,10 +57,16 @@ def mamba_chunk_scan_combined(
         check_dtype("state_dtype", state_dtype)
     options = checked_flag("dt_softplus", dt_softplus), *checked_limits(dt_limit)
     return_final = checked_flag("return_final_states", return_final_states)
-    call = checked(Call(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, *options, return_final))
-    if checked_flag("return_varlen_states", return_varlen_states):
-        if cu_seqlens is None:
-            raise ValueError("return_varlen_states needs cu_seqlens to say where the sequences end")
-        call = Call(*call[:-1], state_dtype or x.dtype)
-    results = scan(call)
+    return_varlen = checked_flag("return_varlen_states", return_varlen_states)
+    call = Call(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, *options, return_final)
+    results = scan.check_and_call(_checked, call, return_varlen, state_dtype)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _checked(call: Call, return_varlen: bool, state_dtype: torch.dtype | None) -> Call:
+    call = checked(call)
+    if not return_varlen:
+        return call
+    if call.cu_seqlens is None:
+        raise ValueError("return_varlen_states needs cu_seqlens to say where the sequences end")
+    return Call(*call[:-1], state_dtype or call.x.dtype)

@@ -12,7 +12,7 @@ import torch
 
 from ..common.operands import Operand, operand, unpadded
 from ..common.routes import BLOCK_P, CHUNK, D_PER_CHANNEL
-from ..runtime.tensors import ceil_div, padded
+from ..runtime.tensors import ceil_div, dense, padded
 from . import routes
 from .call import Call
 from .checkpoints import from_checkpoints, from_states, with_checkpoints
@@ -40,10 +40,10 @@ def backward(call: Call, d_out: torch.Tensor, d_last: torch.Tensor | None) -> li
 
     dx = problem.empty_like_x()
     d_initial = None if initial_states is None else problem.empty_states(initial_states.shape[0], torch.float32)
-    onward = with_checkpoints(problem, Sweep(values, keys, queries, initial=initial_states))
+    onward = with_checkpoints(problem, Sweep(values, keys, queries, initial=dense(initial_states)))
     reverse = with_checkpoints(problem, Sweep(dy, queries, keys, out=dx, initial=d_last, final=d_initial))
-    run_sweep(problem, onward, routes.STATES)
     run_sweep(problem, reverse, routes.REVERSED)
+    run_sweep(problem, onward, routes.STATES)  # may overlap the launch before it, so its tensors are ready before that
 
     work = SimpleNamespace(x=values, dy=dy, B=keys, C=queries, d_dt=problem.empty(*dt.shape, dtype=dt.dtype))
     work.states, work.states_scale = from_checkpoints(problem, onward)
@@ -51,16 +51,17 @@ def backward(call: Call, d_out: torch.Tensor, d_last: torch.Tensor | None) -> li
     work.d_states, work.d_states_scale = from_checkpoints(problem, reverse)
     work.d_final, work.d_final_scale = from_states(problem, d_last)
     _by_chunks(problem, work)
+    dA, d_bias, d_skip = _totals(problem, work, A, dt_bias, D if dD is None else None)
 
     gradients = (
         (x, unpadded(dx, problem.headdim)),
         (dt, work.d_dt),
-        (A, work.totals[0].sum(1)),
+        (A, dA),
         (B, unpadded(work.dB, problem.dstate)),
         (C, unpadded(work.dC, problem.dstate)),
-        (D, work.totals[2].sum(1) if D is not None and dD is None else dD),
+        (D, d_skip if dD is None else dD),
         (z, None if dz is None else unpadded(dz, problem.headdim)),
-        (dt_bias, None if dt_bias is None else work.totals[1].sum(1)),
+        (dt_bias, d_bias),
         (initial_states, d_initial),
     )
     return [gradient.to(of.dtype) for of, gradient in gradients if of is not None and gradient is not None]
@@ -99,12 +100,22 @@ def _by_chunks(problem: Problem, work: SimpleNamespace) -> None:
     work.self_scores = problem.empty(groups, tokens, dtype=torch.float32)
     work.sums = problem.empty(head_parts, TILES + 2, tokens, dtype=torch.float32)
     work.crossings = problem.empty(2, head_parts, slices, tokens, dtype=torch.float32)
+    work.overlaps = problem.empty(
+        chunks + (0 if work.initial is None else len(work.initial)), heads, dtype=torch.float32
+    )
     work.totals = problem.empty(3, heads, chunks, dtype=torch.float32)
     work.dB, work.dC = (problem.empty(problem.batch, problem.length, groups, padded(problem.dstate)) for _ in "BC")
 
-    values = FAMILIES[pairs.family].bind_pairs(pairs, problem, work)
-    problem.launch(pairs, chunks * groups * (TILES * (TILES + 1) // 2), values)
-    values = FAMILIES[projections.family].bind_projections(projections, problem, work)
-    problem.launch(projections, chunks * groups * 2 * slices * TILES, values)
+    FAMILIES[pairs.family].launch_pairs(pairs, problem, work, chunks * groups)
+    FAMILIES[projections.family].launch_projections(projections, problem, work, chunks * groups * slices)
     finish = problem.route(routes.FINISH)
     problem.launch(finish, chunks * heads, finish.bind(problem=problem, work=work, slices=slices, flags=problem.flags))
+
+
+def _totals(problem: Problem, work: SimpleNamespace, *parameters: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """The gradients of A, dt_bias and a per-head D, which are the `parameters`."""
+    route, (_, heads, chunks) = problem.route(routes.TOTALS), work.totals.shape
+    dA, d_bias, dD = gradients = [None if of is None else problem.empty(heads, dtype=of.dtype) for of in parameters]
+    values = route.bind(work=work, dA=dA, d_bias=d_bias, dD=dD, heads=heads, chunks=chunks, flags=problem.flags)
+    problem.launch(route, 3 * heads, values)
+    return gradients

@@ -118,6 +118,12 @@ def checkpoint_slot(token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def overlap_row(first: tl.tensor, start: tl.tensor, opening: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """`overlaps` has a row for each chunk of the batch, and then one for each initial state."""
+    return tl.where(first == start, tl.cdiv(tokens, CHUNK) + opening, checkpoint_slot(first))
+
+
+@triton.jit
 def state_at(
     boundary: tl.tensor,
     edge: tl.tensor,

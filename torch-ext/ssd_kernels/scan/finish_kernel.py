@@ -5,16 +5,16 @@ A token t decays every pair of tokens j < t ≤ i, so the gradient of its log de
     both in the chunk       Σ_{i ≥ t} (row sum[i] - Δ[i] · column sum[i])     from pairs_kernel.py
     j before the chunk      Σ_{i ≥ t} crossings[0, i]                         from projections_kernel.py
     i after the chunk       Σ_{j < t} Δ[j] · crossings[1, j]
-    both outside            exp(c[last]) · ⟨h, dh⟩
+    both outside            exp(c[last]) · ⟨h, dh⟩                            from pairs_kernel.py
 
 Only the first has terms that cancel, and they come from the same float32 products.
-totals: (3, heads, chunks) receives each chunk's share of dA, d(dt_bias) and dD, for the host to add up.
+totals: (3, heads, chunks) receives each chunk's share of dA, d(dt_bias) and dD, for totals_kernel.py to add up.
 """
 
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import code_at, load_any, program_id, sigmoid, store_any, widen
+from ..runtime.triton_math import code_at, given, load_any, program_id, sigmoid, store_any
 from . import common_kernels as common
 from .common_kernels import BLOCK, BLOCK_P, CHUNK, TILES
 
@@ -23,18 +23,17 @@ from .common_kernels import BLOCK, BLOCK_P, CHUNK, TILES
 def ssd_finish(
     dt: tl.tensor, A: tl.tensor, bias: tl.tensor, dt_row: tl.tensor, dt_token: tl.tensor, dt_head: tl.tensor,
     dt_min: tl.tensor, dt_max: tl.tensor,
-    states: tl.tensor, initial: tl.tensor, d_states: tl.tensor, d_final: tl.tensor,
+    initial: tl.tensor, d_final: tl.tensor,
     states_scale: tl.tensor, initial_scale: tl.tensor, d_states_scale: tl.tensor, d_final_scale: tl.tensor,
-    decays: tl.tensor, self_scores: tl.tensor, sums: tl.tensor, crossings: tl.tensor,
+    decays: tl.tensor, self_scores: tl.tensor, sums: tl.tensor, crossings: tl.tensor, overlaps: tl.tensor,
     totals: tl.tensor, d_dt: tl.tensor,
     spans: tl.tensor, batch: tl.tensor, length: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     headdim: tl.tensor, dstate: tl.tensor, slices: tl.tensor, flags: tl.tensor, first_program: tl.tensor,
-    STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     program = program_id(first_program)
     head, chunk = program % heads, program // heads
     tokens = (batch * length).to(tl.int64)
-    width, depth, parts = common.padded(headdim), common.padded(dstate), tl.cdiv(headdim, BLOCK_P)
+    parts = tl.cdiv(headdim, BLOCK_P)
     rate = common.read_rate(A, flags, head)
     shift = load_any(bias, code_at(flags, common.BIAS_DTYPE), head, True)
     t = tl.arange(0, CHUNK)
@@ -56,17 +55,12 @@ def ssd_finish(
         dt_at = row * dt_row + (token - row * length) * dt_token + head * dt_head
         raw = load_any(dt, code_at(flags, common.DT_DTYPE), dt_at, live) + shift
 
-        before, has_before = common.state_at(first, start, opening, states, initial, heads, width, depth)
-        after, has_after = common.state_at(end, span_end, closing, d_states, d_final, heads, width, depth)
-        overlap = tl.zeros((STEP,), tl.float32)
-        size = width * depth
-        for offset in range(0, tl.where(has_before & has_after, size, 0), STEP):
-            at = offset + tl.arange(0, STEP)
-            h = tl.load(before + head.to(tl.int64) * size + at, at < size, other=0.0)
-            dh = tl.load(after + head.to(tl.int64) * size + at, at < size, other=0.0)
-            overlap = tl.fma(widen(h), widen(dh), overlap)
-        whole = tl.exp2(common.log2_decay_through(steps + plane, plane, end - 1, end, states.dtype.element_ty))
-        if states.dtype.element_ty == tl.float16:
+        has_before = (first != start) | (given(initial) & (opening >= 0))
+        has_after = (end != span_end) | (given(d_final) & (closing >= 0))
+        overlap_at = overlaps + common.overlap_row(first, start, opening, tokens) * heads + head
+        overlap = tl.load(overlap_at, has_before & has_after, other=0.0)
+        whole = tl.exp2(common.log2_decay_through(steps + plane, plane, end - 1, end, initial.dtype.element_ty))
+        if initial.dtype.element_ty == tl.float16:
             whole *= common.scale_at(first, start, opening, states_scale, initial_scale, heads, head)
             overlap *= common.scale_at(end, span_end, closing, d_states_scale, d_final_scale, heads, head)
 
@@ -88,7 +82,7 @@ def ssd_finish(
         d_log_decay = (
             tl.cumsum((rows - step * columns) + entering, 0, reverse=True)
             + tl.cumsum(left_before * tl.load(steps + token - 1, follows, other=0.0), 0)
-            + whole * tl.sum(overlap)
+            + whole * overlap
         )
         # Where the decay is 0, so is this gradient. What was computed is rounding, which A·Δ would magnify.
         d_log_decay = tl.where(live & (common.log2_decays(step, rate) != common.MIN_LOG2_DECAY), d_log_decay, 0.0)

@@ -55,4 +55,5 @@ scan = Operation(
     cpu=cpu.forward,
     gradient=gradient,
     override="scan.forward",
+    replays=True,
 )

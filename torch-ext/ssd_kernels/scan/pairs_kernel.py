@@ -14,14 +14,28 @@ All of it is linear in the channels, so a head is cut into *head parts* of BLOCK
 decays: from decay_kernel.py. d_scores: (groups, tokens, CHUNK). self_scores, C[i] · B[i]:
 (groups, tokens). sums: (head parts, TILES + 2, tokens). Square (r, c) puts its row sums in sums[:, c] and
 its column sums in sums[:, r + 1], which cannot collide since c ≤ r. dy · x goes last.
+
+The pairs that straddle a whole chunk need ⟨h, dh⟩, of the state before it and the state's gradient after it. That goes
+to `overlaps` for each head, where both exist.
 """
 
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import dot, narrow, program_id
+from ..runtime.triton_math import dot, narrow, program_id, widen
 from . import common_kernels as common
 from .common_kernels import BLOCK, BLOCK_P, CHUNK, TILES
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, size: tl.tensor) -> tl.tensor:
+    STEP: tl.constexpr = 4096
+    terms = tl.zeros((STEP,), tl.float32)
+    for offset in tl.range(0, size, STEP, num_stages=1):
+        at = offset + tl.arange(0, STEP)
+        a, b = tl.load(left + at, at < size, other=0.0), tl.load(right + at, at < size, other=0.0)
+        terms = tl.fma(widen(a), widen(b), terms)
+    return tl.sum(terms)
 
 
 @triton.jit
@@ -30,7 +44,8 @@ def ssd_pairs(
     dy: tl.tensor, dy_row: tl.tensor, dy_token: tl.tensor, dy_head: tl.tensor,
     B: tl.tensor, B_row: tl.tensor, B_token: tl.tensor, B_head: tl.tensor,
     C: tl.tensor, C_row: tl.tensor, C_token: tl.tensor, C_head: tl.tensor,
-    decays: tl.tensor, d_scores: tl.tensor, self_scores: tl.tensor, sums: tl.tensor,
+    states: tl.tensor, initial: tl.tensor, d_states: tl.tensor, d_final: tl.tensor,
+    decays: tl.tensor, d_scores: tl.tensor, self_scores: tl.tensor, sums: tl.tensor, overlaps: tl.tensor,
     spans: tl.tensor, batch: tl.tensor, length: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     headdim: tl.tensor, dstate: tl.tensor, first_program: tl.tensor,
     TERMS: tl.constexpr, PRECISION: tl.constexpr,
@@ -39,6 +54,7 @@ def ssd_pairs(
     dtype: tl.constexpr = x.dtype.element_ty
     program = program_id(first_program)
     r, c = program * 0, program % SQUARES
+    square = c
     while c > r:
         r, c = r + 1, c - r - 1
     group, chunk = program // SQUARES % groups, program // SQUARES // groups
@@ -46,6 +62,19 @@ def ssd_pairs(
     width, depth, parts = common.padded(headdim), common.padded(dstate), tl.cdiv(headdim, BLOCK_P)
     per_group = heads // groups * parts
     k = tl.arange(0, TERMS)
+
+    # In one loop with the squares, AMD's code would reach the sum's barrier with an LDS read in flight.
+    first, limit = common.chunks_in(chunk, spans, batch, length)
+    while first < limit:
+        start, span_end, opening, closing = common.span_at(spans, first, length)
+        end = tl.minimum(span_end, first + CHUNK)
+        h, has_h = common.state_at(first, start, opening, states, initial, heads, width, depth)
+        dh, has_dh = common.state_at(end, span_end, closing, d_states, d_final, heads, width, depth)
+        sharers, size = heads // groups, (width * depth).to(tl.int64)
+        for own in range(group * sharers + square, (group + (has_h & has_dh).to(tl.int32)) * sharers, SQUARES):
+            overlap = _dot(h + own * size, dh + own * size, width * depth)
+            tl.store(overlaps + common.overlap_row(first, start, opening, tokens) * heads + own, overlap)
+        first = end
 
     first, limit = common.chunks_in(chunk, spans, batch, length)
     while first < limit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,19 +11,30 @@ import torch
 from ..common.routes import BLOCK
 from ..runtime.route import Route
 from .problem import Problem, Sweep
+from .routes import TILES
 
 # Programs stride over the work, since only the GPU knows how many spans `seq_idx` marks.
 _PROGRAMS_PER_SM = 64
 
 
 def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
-    # The kernel has no registers to spare for states of other dtypes than float32.
+    programs = min(items, problem.device.sm_count * _PROGRAMS_PER_SM)
+    launch_sweep_on_planes(route, problem, sweep, programs, first_final, flags, sweep[:4])
+
+
+def launch_sweep_on_planes(
+    route: Route, problem: Problem, sweep: Sweep, programs: int, first_final: int, flags: int, operands: Sequence[Any]
+) -> None:
+    """For a kernel that reads the planes of decay_kernel.py, and has no registers for states in half precision.
+
+    `operands` are the values, keys, queries and gate, in the form that the kernel takes.
+    """
     initial = None if sweep.initial is None else sweep.initial.contiguous().float()
     final, varlen = sweep.final, sweep.varlen
     last = final if varlen is None else problem.empty_states(problem.final_slots, torch.float32)
-    decays, programs = problem.decays(BLOCK), min(items, problem.device.sm_count * _PROGRAMS_PER_SM)
+    decays = problem.decays(BLOCK)
     values = route.bind(
-        problem=problem, sweep=sweep, values=sweep.values, keys=sweep.keys, queries=sweep.queries, gate=sweep.gate,
+        problem=problem, sweep=sweep, values=operands[0], keys=operands[1], queries=operands[2], gate=operands[3],
         out=sweep.out, decays=decays, initial=initial, final=last, first_final=first_final * (last is final),
         programs=programs, flags=flags,
     )  # fmt: skip
@@ -33,8 +45,13 @@ def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first
             final.copy_(last[first_final:])
 
 
-def bind_pairs(route: Route, problem: Problem, work: SimpleNamespace) -> tuple[Any, ...]:
-    return route.bind(problem=problem, work=work, x=work.x, dy=work.dy, B=work.B, C=work.C)
+def _launch_chunks(route: Route, problem: Problem, work: SimpleNamespace, programs: int) -> None:
+    problem.launch(route, programs, route.bind(problem=problem, work=work, x=work.x, dy=work.dy, B=work.B, C=work.C))
 
 
-bind_projections = bind_pairs
+def launch_pairs(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
+    _launch_chunks(route, problem, work, chunks * (TILES * (TILES + 1) // 2))
+
+
+def launch_projections(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
+    _launch_chunks(route, problem, work, chunks * 2 * TILES)

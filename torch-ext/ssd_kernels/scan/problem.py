@@ -13,6 +13,7 @@ from ..runtime.device import device_of
 from ..runtime.dispatch import Selector
 from ..runtime.launcher import launch
 from ..runtime.route import Route
+from ..runtime.tape import empty
 from ..runtime.tensors import DTYPE_NAMES, ceil_div, dense, dtype_code, padded
 from . import routes
 from .call import Call
@@ -91,8 +92,7 @@ class Problem:
         launch(route, self.device, (programs, 1, 1), values)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        # torch parses a size that is given by keyword about a µs sooner.
-        return torch.empty(size=shape, dtype=dtype or self.dtype, device=self.torch_device)
+        return empty(shape, dtype or self.dtype, self.torch_device)
 
     def empty_like_x(self) -> torch.Tensor:
         return self.empty(self.batch, self.length, self.heads, padded(self.headdim))

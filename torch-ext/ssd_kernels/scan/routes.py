@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..common import routes as common
 from ..common.routes import BLOCK, BLOCK_P, CHUNK, MAX_DSTATE, SKIP_ARG, SMEM_TILE, STEP_ARGS, cuda_source, operands
 from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, attributes
 from ..runtime.route import DTYPES, Route, TritonSource
-from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA, NVIDIA_BUT_HOPPER, RDNA
+from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER, RDNA
 
 TILES = CHUNK // BLOCK
 FP16_MAX = 65504.0
+CHAINS = 2  # that a thread block of Hopper's sweeps advances at once
 
 FORWARD, STATES, REVERSED = "scan.forward", "scan_backward.states", "scan_backward.reverse"
 _SWEEP_MODES = {FORWARD: "FORWARD_SWEEP", STATES: "STATES_SWEEP", REVERSED: "REVERSE_SWEEP"}  # an enum of csrc/
 # The portable sweeps also launch DECAY, in the forward pass too.
-GATE, RESCALE, DECAY, PAIRS, PROJECTIONS, FINISH = (
-    f"scan_backward.{step}" for step in ("gate", "rescale", "decay", "pairs", "projections", "finish")
+GATE, RESCALE, DECAY, PAIRS, PROJECTIONS, FINISH, TOTALS = (
+    f"scan_backward.{step}" for step in ("gate", "rescale", "decay", "pairs", "projections", "finish", "totals")
 )
 
 
@@ -33,7 +36,7 @@ _SCALE_ARGS = _work("states_scale initial_scale d_states_scale d_final_scale", "
 
 
 def _boundary_args(dtype: str) -> tuple[Arg, ...]:
-    return (*_work("states initial d_states d_final", f"*{dtype}", 16), *_SCALE_ARGS)
+    return _work("states initial d_states d_final", f"*{dtype}", 16)
 
 
 def _sweep_args(dtype: str) -> tuple[Arg, ...]:
@@ -48,8 +51,8 @@ def _sweep_args(dtype: str) -> tuple[Arg, ...]:
 
 
 def _pairs_args(dtype: str) -> tuple[Arg, ...]:
-    scores = (*_work("d_scores", f"*{dtype}", 16), *_work("self_scores sums", "*fp32"))
-    return (*_work("decays", "*fp32"), *scores, *_SHAPE_ARGS)
+    scores = (*_work("d_scores", f"*{dtype}", 16), *_work("self_scores sums overlaps", "*fp32"))
+    return (*_boundary_args(dtype), *_work("decays", "*fp32"), *scores, *_SHAPE_ARGS)
 
 
 def _projections_args(dtype: str) -> tuple[Arg, ...]:
@@ -59,11 +62,12 @@ def _projections_args(dtype: str) -> tuple[Arg, ...]:
 def _hopper(
     slot: str, dtype: str, dstate: int, kernel: str, threads: int, shared: int, defines: dict[str, Any], **route: Any
 ) -> Route:
+    source = cuda_source("scan", kernel, dtype, threads, shared, defines)
     return Route(
         name=f"scan.{slot.partition('.')[2]}.hopper.{dtype}.n{dstate}",
         slots=(slot,),
         admits={"dtype": dtype, "max_dstate": dstate},
-        source=cuda_source("scan", kernel, dtype, threads, shared, defines),
+        source=replace(source, dependent=slot in (STATES, PROJECTIONS)),
         targets=HOPPER,
         family="sm90",
         matrix_units=True,
@@ -74,13 +78,16 @@ def _hopper(
 
 def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
     has_output = slot != STATES
-    stages = 2 if has_output and dstate == 256 else 4
-    tiles = stages * (1 + dstate // 64) * (1 + has_output) + 2 * has_output + (slot != FORWARD)
+    stages = 2 if dstate == 256 else 3
+    tiles = stages * 2 * (CHAINS + dstate // 64) + CHAINS * has_output + 1
+    producer, state, mix = (104, 200, 0) if not has_output else (32, 208, 64) if dstate == 256 else (88, 176, 72)
+    defines = {"MODE": _SWEEP_MODES[slot], "DSTATE": dstate, "STAGES": stages}
+    defines.update(PRODUCER_REGISTERS=producer, STATE_REGISTERS=state, MIX_REGISTERS=mix or 24)
     return _hopper(
         *(slot, dtype, dstate, "sweep"),
-        threads=128 * (2 + has_output),
-        shared=tiles * SMEM_TILE + (stages + 1) * 1024,
-        defines={"MODE": _SWEEP_MODES[slot], "DSTATE": dstate, "STAGES": stages},
+        threads=128 * (1 + CHAINS + has_output),
+        shared=tiles * SMEM_TILE + (stages * CHAINS + 1) * 1024,
+        defines=defines,
         args=(
             *args("values keys queries gate out", TENSOR_MAP),
             *STEP_ARGS,
@@ -88,20 +95,20 @@ def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
             *_sweep_args(dtype),
         ),
         tile={"tokens": BLOCK, "channels": 64, "states": dstate},
-        max_local_bytes=64 if dstate == 256 else 0,  # the state alone takes half of the registers
+        max_local_bytes=256 if dstate == 256 else 0,  # the state alone takes half of the registers
     )
 
 
 def _hopper_routes() -> Iterator[Route]:
-    stages = 4
+    stages = 5
     for dtype in ("bf16", "fp16"):
         for slot in (FORWARD, STATES, REVERSED):
             yield from (_hopper_sweep(slot, dtype, dstate) for dstate in (64, 128, 256))
         yield _hopper(
             *(PAIRS, dtype, MAX_DSTATE, "pairs"),
-            threads=128,
-            shared=stages * 2 * SMEM_TILE + 6 * 1024,
-            defines={"STAGES": stages},
+            threads=384,
+            shared=(stages + 1) * 4 * SMEM_TILE + 12 * 1024,
+            defines={"STAGES": stages, "SPLIT_P_BLOCKS": 24},
             args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype)),
             tile={"tokens": CHUNK, "channels": BLOCK_P},
         )
@@ -109,12 +116,56 @@ def _hopper_routes() -> Iterator[Route]:
             maps = args("x dy B C states initial d_states d_final d_scores", TENSOR_MAP)
             yield _hopper(
                 *(PROJECTIONS, dtype, dstate, "projections"),
-                threads=128,
-                shared=stages * (1 + states // 64) * SMEM_TILE + 4 * 1024,
-                defines={"STAGES": stages, "STATES": states},
+                threads=384,
+                shared=(stages + 1) * 4 * SMEM_TILE + 8 * 1024,
+                defines={"STAGES": stages, "SPLIT_P_BLOCKS": 24, "STATES": states},
                 args=(*maps, Arg("edges", "i32"), *_SCALE_ARGS, *_projections_args(dtype)),
                 tile={"tokens": CHUNK, "channels": BLOCK_P, "states": states},
             )
+
+
+def _hopper_fp32(step: str, suffix: str, threads: int, shared: int, defines: dict[str, Any], **route: Any) -> Route:
+    source = cuda_source("scan", step, "bf16", threads, shared, defines)  # the dtype of its operands' pieces
+    return Route(
+        name=f"scan.{step}.hopper.fp32{suffix}",
+        admits={"dtype": "fp32", **route.pop("admits", {})},
+        source=replace(source, file=f"scan/sm90/fp32/{step}.cu", function=f"ssd_{step}_fp32_hopper"),
+        targets=HOPPER,
+        matrix_units=True,
+        **route,
+    )
+
+
+def _hopper_fp32_routes() -> Iterator[Route]:
+    slots, float_tile = 12, 2 * SMEM_TILE
+    for dstate in (64, 128, 256):
+        yield _hopper_fp32(
+            *("sweep", f".n{dstate}"),
+            threads=512,
+            shared=(slots + 1) * float_tile + 16 * 1024,
+            defines={"DSTATE": dstate, "SLOTS": slots, "LOG2_SAVING": "-0.5f", "REVERSE": common.REVERSE},
+            slots=(FORWARD, STATES, REVERSED),
+            admits={"max_dstate": dstate},
+            args=(
+                *args("values keys queries gate", TENSOR_MAP),
+                *args("out decays initial", "*fp32"),
+                *(each for each in _sweep_args("fp32") if each.name != "row_scales"),
+            ),
+            family="sm90_fp32",
+            max_local_bytes=128 if dstate == 256 else 0,  # the state alone takes half of the registers
+            tile={"tokens": BLOCK, "channels": BLOCK_P, "states": dstate},
+        )
+    # These two have the grids of their Triton kernels, and so the same launcher.
+    inputs, shared, tile = operands("x dy B C", "fp32"), 4 * float_tile + 4096, {"tokens": CHUNK, "channels": BLOCK_P}
+    pairs = (*inputs, *_pairs_args("fp32"), FIRST_PROGRAM)
+    yield _hopper_fp32("pairs", "", 128, shared, {}, slots=(PAIRS,), args=pairs, tile=tile, max_local_bytes=32)
+    projections = (*inputs, *_boundary_args("fp32"), *_work("d_scores", "*fp32"), *_projections_args("fp32"))
+    yield _hopper_fp32(
+        *("projections", "", 128, shared, {}),
+        slots=(PROJECTIONS,),
+        args=(*projections, FIRST_PROGRAM),
+        tile={**tile, "states": 64},
+    )
 
 
 class _Vendor(NamedTuple):
@@ -132,19 +183,18 @@ class _Vendor(NamedTuple):
 
 
 # On NVIDIA, tiles that spill a little measured faster than the smaller ones that do not.
-_NVIDIA = _Vendor("nvidia", NVIDIA, "native", "tf32x3", max_local_bytes=1024)
+_NVIDIA = _Vendor("nvidia", NVIDIA_BUT_HOPPER, "native", "tf32x3", max_local_bytes=1024)
 _CDNA = _Vendor("cdna", CDNA, "native", "fma", max_registers=512)  # its accumulation registers count too
 _RDNA = _Vendor("rdna", RDNA, "fma", "fma")
 
 
 def _triton(step: str, vendor: _Vendor, dtype: str, source: TritonSource, *, suffix: str = "", **route: Any) -> Route:
-    targets = NVIDIA_BUT_HOPPER if vendor is _NVIDIA and dtype != "fp32" else vendor.targets
     return Route(
         name=f"scan.{step}.{vendor.name}.{dtype}{suffix}",
         admits={"dtype": dtype, **route.pop("admits", {})},
         source=source,
-        targets=targets,
-        twin_on=() if HOPPER[0] in targets else HOPPER,
+        targets=vendor.targets,
+        twin_on=HOPPER,
         matrix_units=vendor is not _RDNA,
         scales_state=dtype == "fp16",
         max_registers=vendor.max_registers,
@@ -212,6 +262,7 @@ def _projections(vendor: _Vendor, dtype: str, states: int, terms: int, warps: in
         args=(
             *operands("x dy B C", dtype),
             *_boundary_args(dtype),
+            *_SCALE_ARGS,
             *_work("d_scores", f"*{dtype}", 16),
             *_projections_args(dtype),
             FIRST_PROGRAM,
@@ -240,28 +291,37 @@ def _elementwise() -> Iterator[Route]:
             name=f"scan.{step}.{dtype}" if dtype else f"scan.{step}",
             slots=(slot,),
             admits={"dtype": dtype} if dtype else {},
-            source=TritonSource(f"scan.{step}_kernel", f"ssd_{step}", constants),
+            source=TritonSource(f"scan.{step}_kernel", f"ssd_{step}", constants, 2 if slot in (DECAY, FINISH) else 4),
             args=(*arguments, FIRST_PROGRAM),
             targets=EVERYWHERE,
             tile={"tokens": CHUNK},
             scales_state=dtype == "fp16",
-            max_registers={DECAY: 64, RESCALE: 64, GATE: 256 if dtype == "fp32" else 128, FINISH: 168}[slot],
+            max_registers={GATE: 256 if dtype == "fp32" else 128, FINISH: 168}.get(slot, 64),
         )
 
     yield route(DECAY, None, {}, *STEP_ARGS, Arg("decays", "*fp32"), *_SHAPE_ARGS, *args("planes period flags", "i32"))
+    totals = (*_work("totals", "*fp32"), *args("dA d_bias dD", "*i16"))
+    yield route(TOTALS, None, {}, *totals, *args("heads chunks flags", "i32"))
     scales = args("row_scales scales", "*fp32")
     yield route(RESCALE, "fp16", {}, Arg("checkpoints", "*fp16", 16), *scales, *args("width depth", "i32", 8))
     for dtype in DTYPES:
         gate_args = (*args("y_then_dz dy", f"*{dtype}", 16), Arg("d_skip", "*fp32"))
         yield route(GATE, dtype, {"TILE": 32}, *operands("x d_out z", dtype), *gate_args, *_SHAPE_ARGS)
         finish_args = (
-            *_boundary_args(dtype),
-            *_work("decays self_scores sums crossings totals", "*fp32"),
+            *_work("initial d_final", f"*{dtype}"),
+            *_SCALE_ARGS,
+            *_work("decays self_scores sums crossings overlaps totals", "*fp32"),
             *_work("d_dt", "*i16"),
             *_SHAPE_ARGS,
             *args("slices flags", "i32"),
         )
-        yield route(FINISH, dtype, {"STEP": 4096}, *STEP_ARGS, *finish_args)
+        yield route(FINISH, dtype, {}, *STEP_ARGS, *finish_args)
 
 
-ROUTES = (*_hopper_routes(), *_portable_sweeps(), *_chunk_products(), *_elementwise())
+ROUTES = (
+    *_hopper_routes(),
+    *_hopper_fp32_routes(),
+    *_portable_sweeps(),
+    *_chunk_products(),
+    *_elementwise(),
+)

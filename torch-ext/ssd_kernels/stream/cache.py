@@ -15,14 +15,12 @@ from ..runtime.device import require_gpu
 from ..runtime.gradients import refuse_backward
 from ..runtime.tensors import check_dtype, check_rank, check_shape, check_tensor, checked_flag, checked_integer
 from ..runtime.torch_compat import needs_gradient
-from ..scan.call import Call as ScanCall
-from ..scan.validation import MAX_HEADDIM, MAX_TOKEN_HEADS, checked, checked_limits
+from ..scan.validation import MAX_HEADDIM, checked_limits
 from . import cpu
 from .call import Call
 from .op import NO_GRADIENT, stream_scan
 from .pool import Mark, allocate
-from .routes import MAX_SEQUENCES
-from .validation import Integers, as_list, checked_pieces, checked_slots, to_device
+from .validation import Integers, as_list, check_tokens, checked, checked_pieces, checked_slots, to_device
 
 MAX_WINDOW = BLOCK
 _MAX_SIZE = 2**31 - 1
@@ -112,17 +110,9 @@ class StreamCache:
         whose offsets are on the GPU can leave out the kernels for long ones.
         """
         options = checked_flag("dt_softplus", dt_softplus), *checked_limits(dt_limit)
-        tensors = checked(ScanCall(x, dt, A, B, C, D, z, dt_bias, None, None, None, *options))[:8]
-        self._check_tokens(x)
-        batch, length, _, _ = x.shape
-        check_shape("x", x, "the cache's heads and headdim", (batch, length, self.heads, self.headdim))
-        check_shape("B", B, "the cache's groups and dstate", (batch, length, self.groups, self.dstate))
-        indices, offsets, longest = checked_pieces(slots, cu_seqlens, self.slots, x, max_seqlen)
-        most = min(MAX_SEQUENCES, MAX_TOKEN_HEADS // (self._pool.marks.shape[1] * 4 * BLOCK))
-        if indices.shape[0] > most:
-            raise ValueError(f"slots has {indices.shape[0]} entries, above {most} for this cache; split the call")
-        fields: tuple[Any, ...] = *self._pool, *tensors, indices, offsets, longest, *options
-        out: torch.Tensor = stream_scan(Call(*fields))
+        limit = None if max_seqlen is None else checked_integer("max_seqlen", max_seqlen, 1)
+        fields: tuple[Any, ...] = *self._pool, x, dt, A, B, C, D, z, dt_bias, slots, cu_seqlens, limit, *options
+        out: torch.Tensor = stream_scan.check_and_call(checked, Call(*fields), self.dstate)
         return out
 
     def conv(
@@ -140,7 +130,7 @@ class StreamCache:
             raise ValueError("this cache has no convolution; make it with conv_width")
         check_tensor("x", x)
         check_tensor("weight", weight)
-        self._check_tokens(x)
+        check_tokens(x, self._pool.x)
         check_rank("x", x, 3, "(batch, length, channels)")
         check_shape("x", x, "(batch, length, the cache's conv_channels)", (*x.shape[:2], self.conv_channels))
         check_shape("weight", weight, "the cache's (conv_channels, conv_width)", (self.conv_channels, self.conv_width))
@@ -151,10 +141,6 @@ class StreamCache:
             x.transpose(1, 2), self._conv_state, weight, bias, activation, None, indices, cu_seqlens=offsets
         )
         return out.transpose(1, 2)
-
-    def _check_tokens(self, x: torch.Tensor) -> None:
-        if x.dtype != self.dtype or x.device != self.device:
-            raise ValueError(f"x is {x.dtype} on {x.device}, but the cache is {self.dtype} on {self.device}")
 
     def lengths(self) -> torch.Tensor:
         """How many tokens each slot has scanned, on the device."""

@@ -22,4 +22,5 @@ stream_scan = Operation(
     gradient=Refused(NO_GRADIENT),
     slots=("stream",),
     built_on=scan,
+    replays=True,
 )

@@ -17,6 +17,7 @@ pieces: (sequences + 2, PIECE_WORDS): start, count, slot, first workspace row, a
 import triton
 import triton.language as tl
 
+from ..common.spans_kernels import start_table
 from ..runtime.triton_math import given, load_integers
 from . import routes
 
@@ -74,9 +75,9 @@ def ssd_stream_plan(
         origin = start - held
         bodies = _append(spans + table, bodies, origin + filled, origin + closed, blocks + filled > 0, slot, True)
         tails = _append(spans + 2 * table, tails, row + filled, row + size, blocks + closed > 0, slot, False)
-    tl.store(spans, heads)
-    tl.store(spans + table, bodies)
-    tl.store(spans + 2 * table, tails)
+    start_table(spans, heads)
+    start_table(spans + table, bodies)
+    start_table(spans + 2 * table, tails)
 
 
 @triton.jit

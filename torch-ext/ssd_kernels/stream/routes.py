@@ -27,7 +27,7 @@ def _step(dtype: str, dstate: int) -> Route:
     resident = 2 if dstate == 256 else 3  # thread blocks an SM, as registers allow
     defines = {"MODE": "FORWARD_SWEEP", "DSTATE": dstate, "BLOCKS_PER_SM": resident}
     defines.update(STEP_TOKENS=STEP_TOKENS, PIECE_WORDS=PIECE_WORDS, SKIPPED=SKIPPED)
-    shared = (1 + dstate // 64) * (SMEM_TILE + SMEM_TILE // 4) + 1024 + 16  # tiles and strips, the decays, the mark
+    shared = (1 + dstate // 64) * (SMEM_TILE + SMEM_TILE // 4) + 1040 + 16  # tiles and strips, the decays, the mark
     return Route(
         name=f"stream.step.hopper.{dtype}.n{dstate}",
         slots=(STEP,),

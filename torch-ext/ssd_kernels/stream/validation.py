@@ -8,9 +8,34 @@ from typing import Any, Union
 
 import torch
 
-from ..runtime.tensors import as_integer, check_integers, check_rank, check_tensor, checked_integer
+from ..common.routes import BLOCK
+from ..runtime.tensors import as_integer, check_integers, check_rank, check_shape, check_tensor
+from ..scan import validation as scan
+from .call import Call
+from .routes import MAX_SEQUENCES
 
 Integers = Union[torch.Tensor, Iterable[int], int]
+
+
+def checked(call: Call, dstate: int) -> Call:
+    """Of a call whose slots and offsets are as the user gave them, and whose `longest` is `max_seqlen` or None."""
+    tensors = scan.checked(call.scan())[:8]
+    x, (count, heads, headdim, _), groups = call.x, call.states.shape, call.kept_B.shape[1]
+    check_tokens(x, call.kept_x)
+    batch, length, _, _ = x.shape
+    check_shape("x", x, "the cache's heads and headdim", (batch, length, heads, headdim))
+    check_shape("B", call.B, "the cache's groups and dstate", (batch, length, groups, dstate))
+    slots, offsets, longest = checked_pieces(call.slots, call.cu_seqlens, count, x, call.longest)
+    most = min(MAX_SEQUENCES, scan.MAX_TOKEN_HEADS // (call.marks.shape[1] * 4 * BLOCK))
+    if slots.shape[0] > most:
+        raise ValueError(f"slots has {slots.shape[0]} entries, above {most} for this cache; split the call")
+    fields: tuple[Any, ...] = *call[:5], *tensors, slots, offsets, longest, *call[-3:]
+    return Call(*fields)
+
+
+def check_tokens(x: torch.Tensor, kept: torch.Tensor) -> None:
+    if x.dtype != kept.dtype or x.device != kept.device:
+        raise ValueError(f"x is {x.dtype} on {x.device}, but the cache is {kept.dtype} on {kept.device}")
 
 
 def as_list(name: str, values: Any) -> list[int]:
@@ -48,11 +73,10 @@ def _tally(slots: list[int]) -> Iterable[tuple[int, int]]:
 
 
 def checked_pieces(
-    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor, max_seqlen: Any = None
+    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor, limit: int | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None, int]:
     """Slots and offsets on x's device, and a bound on a piece's length. Values are checked unless a tensor there."""
     batch, length = x.shape[:2]
-    limit = None if max_seqlen is None else checked_integer("max_seqlen", max_seqlen, 1)
     if _is_resident("slots", slots, x):
         check_rank("slots", slots, 1, "(sequences,)")
     else:

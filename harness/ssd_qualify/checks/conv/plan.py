@@ -17,6 +17,7 @@ from .random_calls import RandomConv, RandomUpdate
 from .subject import Conv
 
 _RUNS = [[3, 2], [5, 1], [3, 5], [-1, 2], [0, 1], [1, 13], [-2, 1], [-1, 1], [7, 3]]
+_LONG_RUNS = [[0, 45], [1, 19], [-1, 2], [2, 300], [-1, 20], [3, 35]]
 
 
 def _updates(scope: Scope) -> bool:
@@ -107,6 +108,8 @@ def _sequences(scope: Scope) -> Cases:
         *({"runs": _RUNS, "length": length, "batch": 9} for length in (1, 2)),
         {"runs": _RUNS, "width": 1},
     ]
+    if scope.route["admits"].get("aligned"):  # large enough for whole segments that lie inside a sequence
+        variants += [{"runs": _LONG_RUNS, "length": 1400, "dim": 2052, "dilation": dilation} for dilation in (1, 2)]
     yield from _sweep(scope, variants, 3)
 
 
@@ -186,7 +189,8 @@ def _busy(scope: Scope) -> Params:
 def _soak(scope: Scope) -> Workloads:
     """The calls of the three main kernels launch the small ones too."""
     if _walks(scope):
-        sizes = {"batch": 320, "length": 2, "state_len": 4} if _updates(scope) else {"length": 800, "runs": _RUNS}
+        runs = [*_RUNS, *_LONG_RUNS]
+        sizes = {"batch": 320, "length": 2, "state_len": 4} if _updates(scope) else {"length": 800, "runs": runs}
         yield "", _base(scope, dim=16 * scope.route["tile"].get("channels", 128), **sizes), ["dim"]
 
 

@@ -25,6 +25,8 @@ _OPTIONS: tuple[Params, ...] = (
     {"gate": None, "centred": False, "weight": "bf16", "bias": None, "eps": 0.0},
 )
 
+_MODEL_GROUPS = {"narrow": 1024, "medium": 5120, "wide": 8192}
+
 
 def _step(scope: Scope) -> str:
     return min(scope.slots).partition(".")[2]
@@ -39,8 +41,10 @@ def _sizes(scope: Scope) -> list[int]:
         return [columns + 4, columns + 1, 1, columns]
     whole = scope.route["tile"]["lanes"] * columns
     if span == "narrow":
-        return [columns + 4, columns - 1, 1, 3, 8, columns, 2 * columns + 1, 3 * columns, whole]
-    return [whole // 4 + 4, whole // 2 + 1, whole // 2, 5 * whole // 8, whole, whole + 4, 2 * whole + 3]
+        return [3 * columns // 2 + 4, columns - 1, 1, 3, 8, columns, 3 * columns + 1, 3 * columns, whole]
+    if span == "medium":
+        return [2 * columns - 12, columns - 1, whole, columns, 7 * columns // 2 + 1, 4 * columns, 7 * columns]
+    return [3 * whole // 8 + 4, 5 * whole // 8 + 1, whole // 2, 3 * whole // 4, whole, whole + 4, 2 * whole + 3]
 
 
 def _base(scope: Scope, **changes: Any) -> Params:
@@ -118,16 +122,16 @@ def _leading(scope: Scope, **changes: Any) -> Params | None:
 
 def _soak(scope: Scope) -> Workloads:
     """Every backward call also launches the totals."""
-    shapes = {"narrow": {"rows": 2048, "groups": 3, "size": 1024}, "wide": {"rows": 1024, "groups": 1, "size": 5120}}
+    span = scope.route["admits"].get("span")
     if _step(scope) != "totals":
-        shape = shapes.get(scope.route["admits"].get("span"), {"rows": 1024, "groups": 1, "dtype": "bf16"})
+        shape: Params = {"rows": 2048, "groups": 3} if span == "narrow" else {"rows": 1024, "groups": 1}
+        shape |= {"size": _MODEL_GROUPS[span]} if span else {"dtype": "bf16"}
         yield "", _base(scope, **{**_OPTIONS[0], **shape}), ["rows"]
 
 
 def _model(scope: Scope) -> Params | None:
-    shape = {"narrow": {"groups": 8, "size": 1024}, "wide": {"groups": 1, "size": 5120}}
     span = scope.route["admits"].get("span")
-    return _leading(scope, rows=2100, **shape[span]) if span else None
+    return _leading(scope, rows=2100, groups=8 if span == "narrow" else 1, size=_MODEL_GROUPS[span]) if span else None
 
 
 def _far_strides(scope: Scope) -> Params | None:

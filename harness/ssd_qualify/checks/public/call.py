@@ -62,6 +62,7 @@ class Call(abc.ABC):
 
     written: tuple[str, ...] = ()  # the tensors that it changes in place
     remembered = False  # whether the bundle keeps its plan for the next such call
+    replayed = False  # whether it records the second such call, and replays that for later ones
     tensors: Tensors
     spec: Any  # shown in a failure's message
 

@@ -72,6 +72,11 @@ def _hold(trial: Trial, call: Call, layouts: Mapping[str, str]) -> None:
         trial.subject = "a second call with new values"
         judged({name: _scaled(tensor) for name, tensor in tensors.items()})
         trial.subject = "the call"
+    if call.replayed:
+        others = _placed(Guard(trial), call, {name: _scaled(tensor) for name, tensor in tensors.items()}, layouts)
+        _alive, guard = call.run(others), Guard(trial)
+        with guard.watching():
+            trial.expect_same("differs in a replayed call", call.run(_placed(guard, call, tensors, layouts)), results)
     repeats = dice.sized(1, 2, 20)
     common.expect_repeats(
         trial, lambda: call.run(placed | _placed(Guard(trial), call, written, layouts)), results, repeats

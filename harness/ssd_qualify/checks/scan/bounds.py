@@ -8,7 +8,8 @@ every product taken by its absolute value. With u = 2^-8 for bf16 and 2^-11 for 
   and in the output. A gradient can pass through the state, the state's gradient and the gate, which makes at most 6u.
 - float32 arithmetic, 2^-13. Up to 256 + 64 truncating additions cost 4e-5. An exponent of up to 104, beyond which a
   term underflows, with a relative error of 2^-21 from softplus, its product and exp2, costs 5e-5. Products made of
-  three TF32 terms cost 2e-6. Gradients get twice the sum.
+  three TF32 terms cost 2e-6. Gradients get twice the sum. Hopper's float32 products, of three bf16 terms, get no more
+  room, although each of a term's two can cost 3e-5 (typically 4e-6). So all their worst cases at once would not fit.
 - Differences of sums. Half-precision routes take decays from float32 running sums, which on a model's ranges cost 2^-13
   over 64 tokens. A token's log2 decay is clamped at -150, so under steep decay a sum can reach 9,600 in a block and
   38,400 in a chunk, which STEEP_OUTPUT and STEEP_GRADIENT cover.

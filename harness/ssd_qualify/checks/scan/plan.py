@@ -296,14 +296,17 @@ def _soak(scope: Scope) -> Workloads:
     lengths, scaled = [700, 0, 65, 390, 7, 256, 900], ["heads", "groups"]
     if not in_cuda and route["tile"].get("channels", 64) < 64:
         base["batch"] = 4
+    packed = {**base, **bare, **_packing("cu_seqlens", lengths)}
     if marker:
         yield "", {**base, **_packing(marker, lengths, rows=1), "dtype": "bf16", "z": False}, scaled
     elif not scope.backward:
         yield "", {**base, **(bare if in_cuda else {})}, scaled
     elif "scan_backward.reverse" in scope.slots or scope.is_twin:
         yield "gated", base, scaled
+        if in_cuda and "scan_backward.states" in scope.slots:
+            yield "packed", packed, scaled
     elif "scan_backward.states" in scope.slots:
-        yield "packed", {**base, **bare, **_packing("cu_seqlens", lengths)}, scaled
+        yield "packed", packed, scaled
     elif "scan_backward.projections" in scope.slots and in_cuda and (scope.precision, widest) == ("bf16", 256):
         yield "long", {**base, "batch": 2, "length": 4096, "dstate": 128, "z": False}, scaled
 

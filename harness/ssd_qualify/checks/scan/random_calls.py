@@ -37,6 +37,7 @@ def scan_spec(dice: Dice) -> Spec:
 
 class RandomScan(OfSubject):
     spec: Spec
+    replayed = True
 
     def draw(self, dice: Dice) -> None:
         spec, packing = scan_spec(dice), dice.choice((None, "seq_idx", "cu_seqlens"))

@@ -10,6 +10,14 @@ from .checks import splits
 from .subject import Session, Spec
 
 
+def _alike(session: Session, dice: Dice) -> None:
+    """Calls of one shape, with other tokens, slots and offsets. From the third on, the bundle replays the second."""
+    for _ in range(4):
+        session.feed(dice.sample(range(3), 2), 90, dice.offsets(90, 2))
+        session.feed(dice.sample(range(3), 2), 1)
+    session.verify()
+
+
 def sessions(trial: Trial, base: Params, seeds: list[str], backend: str | None = None) -> None:
     """A cache of a random shape has a prefill's bits. With a `backend` its two methods are compiled."""
     for seed in seeds:
@@ -30,6 +38,7 @@ def sessions(trial: Trial, base: Params, seeds: list[str], backend: str | None =
         with drawn(trial, seed, spec):
             if not dice.tiny and not backend:
                 splits(trial, spec, seed, turns=dice.sized(0, 12, 4))
+                _alike(Session(trial, Spec(**spec)), dice)
                 continue
             session = Session(trial, Spec(**spec))
             if backend:
