@@ -71,7 +71,7 @@ let
       );
     in
     toolchain.runPython "${general.name}-${target}-${operation}-${language}"
-      [ "${sources}/nix/compile_routes.py" sources toolchain.cuda operation target language ]
+      [ "${sources}/nix/compile_routes.py" sources (toolchain.cudaFor target) operation target language ]
       {
         PYTHONPATH = if language == "triton" then toolchain.tritonFor target else "";
         TRITON_CACHE_DIR = "triton-cache";

@@ -43,7 +43,7 @@ class Compiler:
             yield (*jobs[index], seconds, succeeded)
 
     def _start_triton(self) -> None:
-        # Triton's own ptxas for sm_90 and later is newer than the CUDA 13.0 that the bundle asks of a driver.
+        # Triton's own ptxas for sm_90 and later writes code that needs a CUDA 13 driver.
         ptxas = str(self.cuda / "bin" / "ptxas")
         os.environ.update(TRITON_PTXAS_PATH=ptxas, TRITON_PTXAS_BLACKWELL_PATH=ptxas, TRITON_DISABLE_LINE_INFO="1")
         os.environ.pop("TRITON_INTERPRET", None)

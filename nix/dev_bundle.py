@@ -11,7 +11,6 @@ import platform
 import shutil
 import sys
 import tempfile
-import zipfile
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -24,27 +23,28 @@ from compile_routes import Compiler
 from sources import is_built_for, load
 from ssd_qualify.audit import read_code_object
 from toolchain import CACHE, download_wheel, pip, read_lock
+from unpack_wheels import unpack
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = read_lock()["wheels"]
 CUDA_WHEELS = [wheel for wheel in WHEELS if wheel["name"].startswith("nvidia-")]
 # Triton 3.9 dropped RDNA2, so the lock names an older release for it.
-OTHER_TRITON = {target: wheel["version"] for wheel in WHEELS for target in wheel.get("only_for", ())}
+OTHER_TRITON = {
+    target: wheel["version"] for wheel in WHEELS if wheel["name"] == "triton" for target in wheel.get("only_for", ())
+}
 
 
-def cuda_tools() -> Path:
-    """The locked ptxas and NVRTC, fetched once."""
-    folder = CACHE / "-".join(["cuda", *(wheel["sha256"][:8] for wheel in CUDA_WHEELS)])
+def cuda_tools(target: str = "sm_90a") -> Path:
+    """The ptxas and NVRTC that are locked for this target, fetched once."""
+    wheels = [wheel for wheel in CUDA_WHEELS if target in wheel.get("only_for", ())]
+    wheels = wheels or [wheel for wheel in CUDA_WHEELS if "only_for" not in wheel]
+    folder = CACHE / "-".join(["cuda", *(wheel["sha256"][:8] for wheel in wheels)])
     if not folder.exists():
         print(f"Fetching ptxas and NVRTC into {folder}")
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as staging:
-            for wheel in CUDA_WHEELS:
-                with zipfile.ZipFile(download_wheel(wheel, Path(staging))) as archive:
-                    archive.extractall(staging)
-            unpacked = Path(staging, "nvidia", "cu13")
-            (unpacked / "bin" / "ptxas").chmod(0o755)
-            unpacked.rename(folder)
+            unpack([download_wheel(wheel, Path(staging)) for wheel in wheels], Path(staging, "tools"))
+            Path(staging, "tools").rename(folder)
     return folder
 
 

@@ -16,7 +16,7 @@
     },
 }:
 let
-  inherit (builtins) concatMap elem filter head listToAttrs;
+  inherit (builtins) concatMap elem filter head listToAttrs match;
 
   conda = obtain {
     name = "ssd-kernels-python";
@@ -47,11 +47,20 @@ let
     in
     runPython name ([ ./unpack_wheels.py loader "${conda}/bin/patchelf" ] ++ map file wheels) { };
 
-  tritons = filter (wheel: wheel.name == "triton") locked.wheels;
-  # Triton 3.9 dropped RDNA2, so the lock names an older release for it.
-  tritonWheel =
-    target:
-    head (filter (wheel: elem target (wheel.only_for or [ ])) tritons ++ filter (wheel: !wheel ? only_for) tritons);
+  # A wheel with `only_for` takes the place of the usual one on those targets.
+  wheelsFor =
+    target: pattern:
+    let
+      wheels = filter (wheel: match pattern wheel.name != null) locked.wheels;
+      own = filter (wheel: elem target (wheel.only_for or [ ])) wheels;
+    in
+    if own != [ ] then own else filter (wheel: !wheel ? only_for) wheels;
+  unpackFor =
+    name: pattern: target:
+    let
+      wheels = wheelsFor target pattern;
+    in
+    unpack "${name}-${(head wheels).version}" wheels;
 
   versionsOf =
     { name, version, only_for ? null, ... }:
@@ -61,8 +70,8 @@ let
 in
 {
   inherit runPython;
-  cuda = "${unpack "ptxas-and-nvrtc" (filter (wheel: wheel.name != "triton") locked.wheels)}/nvidia/cu13";
+  cudaFor = unpackFor "ptxas-and-nvrtc" "nvidia-.*";
   auditLibraries = unpack "audit-libraries" locked.audit_wheels;
-  tritonFor = target: let wheel = tritonWheel target; in unpack "triton-${wheel.version}" [ wheel ];
+  tritonFor = unpackFor "triton" "triton";
   versions = listToAttrs (concatMap versionsOf (locked.wheels ++ locked.conda));
 }
