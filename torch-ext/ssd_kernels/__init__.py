@@ -1,6 +1,7 @@
 """Mamba-2 (SSD) kernels for CUDA and ROCm, with reproducible bits."""
 
 from . import layers
+from .attention.api import attention
 from .conv.api import causal_conv1d_fn, causal_conv1d_update
 from .distributed import context_parallel_scan
 from .explanation import explain
@@ -20,6 +21,7 @@ __all__ = [
     "LayerNorm",
     "RMSNorm",
     "StreamCache",
+    "attention",
     "batched_gemm",
     "causal_conv1d_fn",
     "causal_conv1d_update",
