@@ -28,9 +28,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_sweep_hopper(
     const void* dt, const void* A, const void* bias, i64 dt_row, i64 dt_token, i64 dt_head, float dt_min, float dt_max,
     const void* initial, void* varlen, const void* D, float* final, u16* checkpoints, float* row_scales,
     int* spans, int batch, int length, int heads, int groups, int headdim, int dstate,
-    int first_final, int programs, int flags) {
+    int first_final, int programs, int flags, i64 slot_gap) {
   const Problem p{dt, A, bias, dt_row, dt_token, dt_head, dt_min, dt_max, initial, varlen, D, final, checkpoints,
-                  row_scales, spans, batch, length, heads, groups, headdim, dstate, first_final, programs, flags};
+                  row_scales, spans, batch, length, heads, groups, headdim, dstate, first_final, programs, flags,
+                  slot_gap};
   if (REVERSE && flags & LEAVES_SMS) griddepcontrol_launch_dependents();
   if (threadIdx.x == 32) {
     prefetch_tensormap(values), prefetch_tensormap(keys);

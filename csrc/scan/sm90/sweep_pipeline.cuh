@@ -20,6 +20,7 @@ struct Problem {
   float* row_scales;
   int* spans;
   int batch, length, heads, groups, headdim, dstate, first_final, programs, flags;
+  i64 gap;  // elements between one slot of states and the next
 };
 
 DEVICE bool has_whole_vectors(const void* states, int dstate) { return dstate % 8 == 0 && u64(states) % 16 == 0; }

@@ -75,7 +75,8 @@ DEVICE void prefetch_initial_states(const Problem& p, const Item& item) {
   for (int chain = 0; chain < item.chains; ++chain) {
     const i64 first_row = (i64(item.source) * p.heads + item.head[chain]) * p.headdim + item.channel[chain];
     const int rows = min(p.headdim - item.channel[chain], BLOCK_P);
-    tma_prefetch_l2(static_cast<const char*>(p.initial) + first_row * row_bytes, rows * row_bytes);
+    const i64 at = first_row * row_bytes + item.source * p.gap * (dtype == FP32 ? 4 : 2);
+    tma_prefetch_l2(static_cast<const char*>(p.initial) + at, rows * row_bytes);
   }
 }
 

@@ -2,12 +2,13 @@
 #pragma once
 #include "scan/sm90/sweep_pipeline.cuh"
 
-// The rows of a tensor of states that one warp holds: the first one's index, and how many exist.
-struct Rows { i64 first; int count; };
+// The rows of a tensor of states that one warp holds: the first one's index, how many exist, and the elements in
+// the gaps before their slot.
+struct Rows { i64 first; int count; i64 gaps; };
 
 DEVICE Rows rows_of(const Problem& p, const Item& item, int chain, int slot, int width) {
   const int channel = item.channel[chain] + 16 * warp_in_warpgroup();
-  return {(i64(slot) * p.heads + item.head[chain]) * width + channel, width - channel};
+  return {(i64(slot) * p.heads + item.head[chain]) * width + channel, width - channel, slot * p.gap};
 }
 
 // Calls visit(pair, address) for each pair of this thread's elements. `Pair` is how memory holds two elements.
@@ -17,7 +18,7 @@ DEVICE void for_each_pair(State& state, Pair* states, Rows rows, int depth, Visi
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;
     if (row >= rows.count) continue;
-    Pair* const first = states + (rows.first + row) * (depth / 2) + lane % 4;
+    Pair* const first = states + (rows.first + row) * (depth / 2) + rows.gaps / 2 + lane % 4;
     UNROLL for (int j = 0; j < 8 * STATE_TILES; ++j)
       if (8 * j < depth) visit(state[j / 8] + j % 8 * 4 + 2 * half, first + 4 * j);
   }
@@ -34,7 +35,7 @@ DEVICE void for_each_element(State& state, Rows rows, int depth, Visit visit) {
     UNROLL for (int i = 0; i < 4; ++i) {
       const int row = lane / 4 + 8 * (i / 2), column = first + 2 * (lane % 4) + i % 2;
       front[i] = state[0][i];
-      if (row < rows.count && column < depth) visit(front[i], (rows.first + row) * depth + column);
+      if (row < rows.count && column < depth) visit(front[i], (rows.first + row) * depth + rows.gaps + column);
     }
     UNROLL for (int i = 4; i < COUNT + 4; ++i)
       state[(i - 4) / 32][(i - 4) % 32] = i < COUNT ? state[i % COUNT / 32][i % 32] : front[i % 4];
@@ -81,7 +82,7 @@ DEVICE void store_state(State& state, void* states, DtypeCode dtype, Rows rows, 
     for_each_pair(state, static_cast<float2*>(states), rows, depth,
                   [](const float* pair, float2* at) { *at = {pair[0], pair[1]}; });
   else
-    store_rounded(static_cast<u16*>(states), rows, depth, chain, [&](Fragment& rounded, int n) {
+    store_rounded(static_cast<u16*>(states) + rows.gaps, rows, depth, chain, [&](Fragment& rounded, int n) {
       UNROLL for (int i = 0; i < 16; ++i) rounded[i] = pack(state[n][2 * i], state[n][2 * i + 1], dtype == BFLOAT16);
     });
 }

@@ -29,7 +29,8 @@ def launch_sweep_on_planes(
 
     `operands` are the values, keys, queries and gate, in the form that the kernel takes.
     """
-    initial = None if sweep.initial is None else sweep.initial.contiguous().float()
+    initial = sweep.readable_initial()
+    initial = None if initial is None else initial.float()
     final, varlen = sweep.final, sweep.varlen
     last = final if varlen is None else problem.empty_states(problem.final_slots, torch.float32)
     decays = problem.decays(BLOCK)

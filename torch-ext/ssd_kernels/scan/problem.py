@@ -25,7 +25,8 @@ class Sweep(NamedTuple):
     """The tensors of a walk along each sequence, which sweep_kernel.py describes.
 
     `varlen` receives every slot's last state, and `final`, in float32, those of the last slots.
-    `final` may be `initial`, if no two spans share a slot.
+    Either may be `initial`, if no two spans share a slot. With a `gap`, all that are given are one pool, whose slots
+    are dense, 16-byte aligned, and that many elements apart. Only the `sm90` family takes one in half precision.
     """
 
     values: Operand
@@ -38,6 +39,10 @@ class Sweep(NamedTuple):
     varlen: torch.Tensor | None = None
     checkpoints: torch.Tensor | None = None
     row_scales: torch.Tensor | None = None
+    gap: int = 0
+
+    def readable_initial(self) -> torch.Tensor | None:
+        return self.initial if self.gap else dense(self.initial)
 
 
 class Problem:

@@ -47,6 +47,7 @@ def _sweep_args(dtype: str) -> tuple[Arg, ...]:
         *attributes("sweep", Arg("checkpoints", f"*{dtype}", 16), Arg("row_scales", "*fp32")),
         *_SHAPE_ARGS,
         *args("first_final programs flags", "i32"),
+        Arg("slot_gap", "i64", 4, "sweep.gap"),
     )
 
 

@@ -10,7 +10,7 @@ from ..common.routes import GATED, IN_PLACE, INITIAL_DTYPE, LEAVES_SMS, MAX_SEGM
 from ..common.tensor_maps import tensor_map
 from ..runtime.launcher import MAX_PROGRAMS
 from ..runtime.route import Route
-from ..runtime.tensors import ceil_div, dense, dtype_code
+from ..runtime.tensors import ceil_div, dtype_code
 from .problem import Problem, Sweep
 from .routes import CHAINS, FORWARD, STATES
 
@@ -25,13 +25,14 @@ def _sms_of_states_sweep(problem: Problem, chains: int) -> int:
 def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
     if items > MAX_PROGRAMS:
         raise ValueError(f"the call may have {items} sequences·heads·⌈headdim/64⌉, above {MAX_PROGRAMS}; split it")
-    index, initial, final = problem.device.index, dense(sweep.initial), sweep.final
+    index, initial, final = problem.device.index, sweep.readable_initial(), sweep.final
     reserved = 0 if FORWARD in route.slots else _sms_of_states_sweep(problem, items)
     sms = reserved if reserved and STATES in route.slots else problem.device.sm_count - reserved
     programs = min(items * MAX_SEGMENTS, sms)
     flags |= LEAVES_SMS * (reserved > 0)
     flags |= dtype_code(initial) << INITIAL_DTYPE | dtype_code(sweep.varlen) << VARLEN_DTYPE
-    flags |= GATED * (sweep.gate.tensor is not None) | IN_PLACE * (final is not None and final is initial)
+    in_place = initial is not None and (final is initial or sweep.varlen is initial)
+    flags |= GATED * (sweep.gate.tensor is not None) | IN_PLACE * in_place
     values = route.bind(
         problem=problem, sweep=sweep, values=tensor_map(index, sweep.values), keys=tensor_map(index, sweep.keys),
         queries=tensor_map(index, sweep.queries), gate=tensor_map(index, sweep.gate),

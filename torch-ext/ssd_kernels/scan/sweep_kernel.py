@@ -42,6 +42,7 @@ def ssd_sweep(
     initial: tl.tensor, D: tl.tensor, final: tl.tensor, checkpoints: tl.tensor, row_scales: tl.tensor,
     spans: tl.tensor, batch: tl.tensor, length: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     headdim: tl.tensor, dstate: tl.tensor, first_final: tl.tensor, programs: tl.tensor, flags: tl.tensor,
+    slot_gap: tl.tensor,
     CHANNELS: tl.constexpr, STATES: tl.constexpr, SLICES: tl.constexpr, TERMS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = values.dtype.element_ty
@@ -68,7 +69,7 @@ def ssd_sweep(
         if given(initial) & (source >= 0):
             for s in tl.range(SLICES, disable_licm=True):
                 base, at, mask = _state_tile(source, head, s * STATES + n, p, heads, headdim, dstate)
-                state = state[1:] + (tl.load(initial + base + at, mask, other=0.0),)
+                state = state[1:] + (tl.load(initial + (base + source * slot_gap) + at, mask, other=0.0),)
 
         skip_at = tl.where((flags & common.D_PER_CHANNEL) != 0, head * headdim + p, head)
         skip = load_any(D, code_at(flags, common.D_DTYPE), skip_at, p < headdim)
@@ -148,7 +149,7 @@ def ssd_sweep(
         if given(final) & (sink >= first_final):
             for s in tl.range(SLICES, disable_licm=True):
                 base, at, mask = _state_tile(sink - first_final, head, s * STATES + n, p, heads, headdim, dstate)
-                tl.store(final + base + at, state[0], mask)
+                tl.store(final + (base + sink * slot_gap) + at, state[0], mask)
                 state = state[1:] + state[:1]
 
 

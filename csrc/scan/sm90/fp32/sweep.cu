@@ -19,9 +19,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_sweep_fp32_hopper(
     const __grid_constant__ TensorMap queries, const __grid_constant__ TensorMap gate,
     float* out, const float* decays, const float* initial, const void* D, float* final, float* checkpoints,
     const int* spans, int batch, int length, int heads, int groups, int headdim, int dstate,
-    int first_final, int programs, int flags) {
+    int first_final, int programs, int flags, i64 slot_gap) {
   const Problem p{out, decays, initial, D, final, checkpoints,
-                  spans, batch, length, heads, groups, headdim, dstate, first_final, programs, flags};
+                  spans, batch, length, heads, groups, headdim, dstate, first_final, programs, flags, slot_gap};
   init_barriers();
   sync_block();
 

@@ -13,6 +13,7 @@ struct Problem {
   float *final, *checkpoints;
   const int* spans;
   int batch, length, heads, groups, headdim, dstate, first_final, programs, flags;
+  i64 gap;  // elements between one slot of `initial` or `final` and the next
 
   DEVICE bool reverse() const { return flags & REVERSE; }
   DEVICE bool gated() const { return flags & GATED; }

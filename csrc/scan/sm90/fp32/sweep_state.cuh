@@ -186,7 +186,7 @@ DEVICE void state_consumer(const Problem& p) {
   for_each_item(p, [&](const Item& item) {
     State state = {};
     if (p.initial && item.source >= 0)
-      visit_state<1>(state, p, item, p.initial, item.source, p.headdim, p.dstate,
+      visit_state<1>(state, p, item, p.initial + item.source * p.gap, item.source, p.headdim, p.dstate,
           [](const float* at, float* to) { *to = *at; });
     float skip[2];
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -208,7 +208,7 @@ DEVICE void state_consumer(const Problem& p) {
     }
 
     if (p.final && item.closes && item.sink >= p.first_final)
-      visit_state<1>(state, p, item, p.final, item.sink - p.first_final, p.headdim, p.dstate,
+      visit_state<1>(state, p, item, p.final + item.sink * p.gap, item.sink - p.first_final, p.headdim, p.dstate,
                      [](float* at, const float* from) { *at = *from; });
   });
 }
