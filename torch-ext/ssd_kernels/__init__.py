@@ -3,6 +3,7 @@
 from . import layers
 from .attention.api import attention
 from .conv.api import causal_conv1d_fn, causal_conv1d_update
+from .conv.varlen_states import causal_conv1d_varlen_states
 from .distributed import context_parallel_scan
 from .explanation import explain
 from .gemm.api import batched_gemm, gemm, grouped_gemm, linear
@@ -12,6 +13,8 @@ from .integrations.transformers import switch, switch_back
 from .mixer.api import mamba_split_conv1d_scan_combined
 from .norm.api import layernorm_fn, rmsnorm_fn
 from .norm.modules import LayerNorm, RMSNorm
+from .residual_norm.api import layer_norm_fn, layer_norm_linear_fn, rms_norm_fn
+from .residual_norm.modules import ResidualRMSNorm
 from .runtime.launcher import record_launches
 from .scan.api import mamba_chunk_scan_combined
 from .state_update.api import selective_state_update
@@ -20,17 +23,21 @@ from .stream.cache import StreamCache
 __all__ = [
     "LayerNorm",
     "RMSNorm",
+    "ResidualRMSNorm",
     "StreamCache",
     "attention",
     "batched_gemm",
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "causal_conv1d_varlen_states",
     "context_parallel_scan",
     "explain",
     "force_route",
     "gemm",
     "grouped_gemm",
     "inspect_route",
+    "layer_norm_fn",
+    "layer_norm_linear_fn",
     "layernorm_fn",
     "layers",
     "linear",
@@ -39,6 +46,7 @@ __all__ = [
     "override_route",
     "override_torch",
     "record_launches",
+    "rms_norm_fn",
     "rmsnorm_fn",
     "routes",
     "selective_state_update",

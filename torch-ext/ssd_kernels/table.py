@@ -6,11 +6,14 @@ from .common import routes as common
 from .conv import routes as conv
 from .gemm import routes as gemm
 from .norm import routes as norm
+from .residual_norm import routes as residual_norm
 from .runtime.route import Route
 from .scan import routes as scan
 from .state_update import routes as state_update
 from .stream import routes as stream
 
 ROUTES: dict[str, Route] = {
-    route.name: route for module in (scan, common, gemm, conv, norm, state_update, stream) for route in module.ROUTES
+    route.name: route
+    for module in (scan, common, gemm, conv, norm, residual_norm, state_update, stream)
+    for route in module.ROUTES
 }

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..runtime.abi import FIRST_PROGRAM, Arg, args, attributes, flag_layout, items
+from ..runtime.abi import FIRST_PROGRAM, Arg, args, attributes, flag_layout, items, strided
 from ..runtime.route import DTYPES, Route, TritonSource
 from ..runtime.targets import AMD, EVERYWHERE, HOPPER, NVIDIA
 
@@ -33,6 +33,7 @@ X_DTYPE, WEIGHT_DTYPE, BIAS_DTYPE, STATE_DTYPE, SLOT_WORDS, CURSOR_WORDS, OFFSET
 FORWARD, AGES = "conv.forward", "conv.ages"
 BACKWARD, STATES, FINISH = (f"conv_backward.{step}" for step in ("tokens", "states", "finish"))
 UPDATE = "conv_update.pieces"
+GATHER, SCATTER = "varlen_states.gather", "varlen_states_backward.scatter"
 
 
 def _views(names: str, dtype: str = "i16", vector: int = 1) -> tuple[Arg, ...]:
@@ -119,6 +120,20 @@ def _small(slot: str, tile: dict[str, int], *arguments: Arg) -> Route:
     )
 
 
+def _varlen_states(dtype: str) -> Route:
+    views = *strided("tokens", f"*{dtype}", "token channel"), *strided("states", f"*{dtype}", "row token channel")
+    return Route(
+        name=f"conv.varlen_states.{dtype}",
+        slots=(GATHER, SCATTER),
+        admits={"dtype": dtype},
+        source=TritonSource("conv.varlen_states_kernel", "ssd_conv_varlen_states", {"CHANNELS": 1024}),
+        args=(*views, Arg("offsets", "*i32"), *args("words length dim state_len is_backward", "i32"), FIRST_PROGRAM),
+        targets=EVERYWHERE,
+        tile={"channels": 1024, "offsets": OFFSETS},
+        max_registers=72,
+    )
+
+
 ROUTES = (
     *_forms(FORWARD),
     _small(AGES, {"tokens": 128}, *args("labels ages", "*i32"), *args("tokens length halo words", "i32")),
@@ -141,4 +156,5 @@ ROUTES = (
         *attributes("filter", *args("dim width flags", "i32")),
     ),
     *_forms(UPDATE),
+    *map(_varlen_states, DTYPES),
 )

@@ -1,0 +1,1 @@
+"""Qualifies the routes of causal_conv1d_varlen_states."""

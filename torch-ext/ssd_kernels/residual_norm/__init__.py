@@ -1,0 +1,1 @@
+"""The residual add, with RMSNorm or LayerNorm of the sum."""
