@@ -28,6 +28,8 @@ SLOTS.update(conv="conv.forward", conv_backward="conv_backward.tokens", conv_upd
 SLOTS["gemm.transposition"] = "gemm.transpose"
 SLOTS.update({"gemm.copying": "gemm.copy", "gemm.remembered": "gemm.copy", "gemm.ends": "gemm.ends"})
 SLOTS.update(norm="norm.forward", norm_backward="norm_backward.rows")
+SLOTS.update(residual_norm="residual_norm.forward", residual_norm_backward="residual_norm_backward.rows")
+SLOTS.update(varlen_states="varlen_states.gather")
 SLOTS.update(state_update="state_update.token", stream="stream.plan")
 
 

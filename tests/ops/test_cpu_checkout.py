@@ -46,12 +46,16 @@ CALLS = {
     "state_update": lambda k: k.selective_state_update(*ones((1, 2, 4), (1, 2), (1, 2), (2, 4), (1, 4), (1, 4))),
 }
 CALLS.update(conv_backward=CALLS["conv"], norm_backward=CALLS["norm"])
+CALLS["residual_norm"] = CALLS["residual_norm_backward"] = lambda k: k.rms_norm_fn(*ones((2, 4), 4, 4, (2, 4)))
+CALLS["varlen_states"] = CALLS["varlen_states_backward"] = lambda k: k.causal_conv1d_varlen_states(
+    torch.ones(2, 4), torch.tensor([0, 2]), 3
+)
 
 
 def a_route_of(k, operation):
-    return next(
-        route["name"] for route in k.routes() if all(slot.startswith(f"{operation}.") for slot in route["slots"])
-    )
+    """One that serves no other operation, if there is one."""
+    own = {route["name"]: [slot.startswith(f"{operation}.") for slot in route["slots"]] for route in k.routes()}
+    return max(own, key=lambda name: (all(own[name]), any(own[name])))
 
 
 def test_every_operation_is_tried(checkout):

@@ -50,6 +50,8 @@ def calls(k, device, length=3):
     step.update(cache_seqlens=integers(1), conv_state_indices=integers(1), cu_seqlens=integers(0, length))
     grouped = {"a": draw(length, 8), "b": draw(2, 8, 8), "row_counts": integers(1, length - 1)}
     pieces = {"x": draw(1, length, 16), "weight": draw(16, 2), "bias": draw(16)}
+    block = {"x": draw(length, 8), "weight": draw(8), "bias": draw(8), "residual": draw(length, 8)}
+    packed = {"x": draw(length, 4), "cu_seqlens": integers(0, 1, length)}
     return {
         "scan": (k.mamba_chunk_scan_combined, scan),
         "mixer": (k.mamba_split_conv1d_scan_combined, {**mixer, "mask": integers([1] * length)}),
@@ -58,6 +60,8 @@ def calls(k, device, length=3):
         "conv_update": (k.causal_conv1d_update, step),
         "rmsnorm": (k.rmsnorm_fn, norm()),
         "layernorm": (k.layernorm_fn, {**norm(), "is_rms_norm": False}),
+        "residual_norm": (k.layer_norm_fn, {**block, "eps": 0.125, "dropout_p": 0.0, "prenorm": True}),
+        "varlen_states": (k.causal_conv1d_varlen_states, {**packed, "state_len": 2}),
         "gemm": (k.gemm, {"a": draw(length, 8), "b": draw(8, 8), **epilogue(length, 8)}),
         "gemm_into": (k.gemm, {"a": draw(length, 8), "b": draw(8, 8), "out": draw(length, 8), "beta": 0.5}),
         "batched_gemm": (k.batched_gemm, {"a": draw(2, length, 8), "b": draw(2, 8, 8), **epilogue(2, length, 8)}),
@@ -78,4 +82,5 @@ def calls(k, device, length=3):
 OPERATIONS = (
     *("scan", "mixer", "state_update", "conv", "conv_update", "rmsnorm", "layernorm", "gemm", "gemm_into"),
     *("batched_gemm", "grouped_gemm", "linear", "cache.scan", "cache.conv"),
+    *("residual_norm", "varlen_states"),
 )

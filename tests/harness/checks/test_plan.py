@@ -31,6 +31,7 @@ def route(name, slots, tile=None, targets=("sm_90a",), **admits):
 
 
 GEMM, TILE = ["gemm.product"], {"m": 128, "n": 128, "k": 64}
+LANES, TAILS = {"lanes": 4, "columns": 512}, {"channels": 1024, "offsets": 256}
 TABLE = [
     route("skinny", GEMM, {**TILE, "m": 16}, dtype="bf16", op="nt", precision="exact", max_m=16),
     route("wide", GEMM, TILE, dtype="bf16", op="nt", precision="exact"),
@@ -46,6 +47,8 @@ TABLE = [
     route("wide_conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], max_width=8),
     route("update", ["state_update.token"], {"elements": 2048}, dtype="fp32", quads=True, max_dstate=256),
     route("norm", ["norm.forward", "norm_backward.rows"], {"lanes": 4, "columns": 512}, dtype="bf16", span="narrow"),
+    route("add", ["residual_norm.forward", "residual_norm_backward.rows"], LANES, dtype="bf16", span="narrow"),
+    route("tails", ["varlen_states.gather", "varlen_states_backward.scatter"], TAILS, dtype="bf16"),
     route("step", ["stream.step"], dtype="bf16", max_dstate=128),
     route("pieces", ["stream.plan"]),
     route("offsets", ["scan.spans_from_offsets"]),

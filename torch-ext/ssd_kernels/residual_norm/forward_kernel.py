@@ -17,7 +17,7 @@ def residual_norm_forward(
     x: tl.tensor, x_row: tl.tensor, residual: tl.tensor, residual_row: tl.tensor, out: tl.tensor, total: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, width: tl.tensor, share: tl.tensor, rows: tl.tensor, spread: tl.tensor,
     eps: tl.tensor, flags: tl.tensor, first_program: tl.tensor,
-    WARPS: tl.constexpr, COLUMNS: tl.constexpr,
+    WARPS: tl.constexpr, COLUMNS: tl.constexpr, LEAN: tl.constexpr,
 ) -> None:  # fmt: skip
     row, at, within = tile.place(program_id(first_program), width, spread, WARPS, COLUMNS, 1, ACCESS)
     live = row < rows
@@ -26,13 +26,17 @@ def residual_norm_forward(
     value = tl.load(x + row * x_row + at, inside, other=0.0)
     if is_wider(x, flags):
         single = tl.load(singles(residual) + row * residual_row + at, inside, other=0.0)
-        w = tile.load_coded(weight, code_at(flags, WEIGHT_DTYPE), at, within, 1.0)
+        if not LEAN:
+            w = tile.load_coded(weight, code_at(flags, WEIGHT_DTYPE), at, inside, 1.0)
         u = widen(value) + single
         tl.store(singles(total) + dense, u, inside & given(total))
     else:
         alike = tl.load(residual + row * residual_row + at, inside, other=0.0)
-        w = tile.load_coded(weight, code_at(flags, WEIGHT_DTYPE), at, within, 1.0)
+        if not LEAN:
+            w = tile.load_coded(weight, code_at(flags, WEIGHT_DTYPE), at, inside, 1.0)
         u = rounded(widen(value) + widen(alike), total)
         tile.store(total + dense, u, inside & given(total))
     n, _ = tile.normalised(u, inside, (no_moments(), row, live, spread, share, COLUMNS), eps, flags)
+    if LEAN:
+        w = tile.load_coded(weight, code_at(flags, WEIGHT_DTYPE), at, within, 1.0)
     tile.store(out + dense, tile.affine(n, w, bias, at, inside, flags), inside)
