@@ -30,6 +30,7 @@ SLOTS.update({"gemm.copying": "gemm.copy", "gemm.remembered": "gemm.copy", "gemm
 SLOTS.update(norm="norm.forward", norm_backward="norm_backward.rows")
 SLOTS.update(residual_norm="residual_norm.forward", residual_norm_backward="residual_norm_backward.rows")
 SLOTS.update(varlen_states="varlen_states.gather")
+SLOTS.update(attention="attention.forward", attention_backward="attention_backward.keys")
 SLOTS.update(state_update="state_update.token", stream="stream.plan")
 
 

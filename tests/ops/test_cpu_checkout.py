@@ -45,6 +45,8 @@ CALLS = {
     "norm": lambda k: k.rmsnorm_fn(*ones((2, 4), 4, 4)),
     "state_update": lambda k: k.selective_state_update(*ones((1, 2, 4), (1, 2), (1, 2), (2, 4), (1, 4), (1, 4))),
 }
+CALLS["attention"] = lambda k: k.attention(*[torch.ones(1, 2, 1, 4, requires_grad=True)] * 3)
+CALLS["attention_backward"] = lambda k: CALLS["attention"](k).sum().backward()
 CALLS.update(conv_backward=CALLS["conv"], norm_backward=CALLS["norm"])
 CALLS["residual_norm"] = CALLS["residual_norm_backward"] = lambda k: k.rms_norm_fn(*ones((2, 4), 4, 4, (2, 4)))
 CALLS["varlen_states"] = CALLS["varlen_states_backward"] = lambda k: k.causal_conv1d_varlen_states(

@@ -60,6 +60,10 @@ def state_update(k, new, batch, heads, dim):
     return k.selective_state_update(new(batch, heads, dim, 1), x, dt, new(heads, dim, 1), B, B)
 
 
+def attention(k, new, batch, queries, keys, heads):
+    return with_gradients(k.attention, new(batch, queries, heads, 8), *(new(batch, keys, heads, 8) for _ in "kv"))
+
+
 def gemm(k, new, batches, m):
     return k.batched_gemm(new(batches, m, 3), new(batches, 3, 5))
 
@@ -113,6 +117,8 @@ def launches_of(k, libcuda):
         (stream, (2**23 - 256,)),
         (state_update, (1, 1, 2**24)),
         (state_update, (2**17, 2**13, 1)),
+        (attention, (2**25, 1, 1, 8)),
+        (attention, (1, 2**29, 2**29, 1)),
         (gemm, (2**26, 1)),
         (gemm, (1, 2**33)),
     ],
@@ -146,6 +152,7 @@ def test_more_programs_than_32_bits_can_count_are_refused(launches_of, call, siz
         (conv_update, (5, 8)),
         (scan, (5, 3, 8)),
         (stream, (2,)),
+        (attention, (3, 2, 5, 1)),
     ],
     ids=name_of,
 )

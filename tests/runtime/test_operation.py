@@ -35,7 +35,7 @@ class Operators(torch.utils._python_dispatch.TorchDispatchMode):
 def test_a_fake_has_the_form_of_the_results_and_a_call_survives_flattening(k, device, name):
     function, given = calls(k, device)[name]
     first = next(iter(given.values()))
-    trains = name in ("scan", "mixer", "conv", "layernorm", "linear", "residual_norm", "varlen_states")
+    trains = name in ("scan", "mixer", "conv", "layernorm", "linear", "residual_norm", "varlen_states", "attention")
     first.requires_grad_(trains)
     with Operators(k) as operators:
         results = function(**given)

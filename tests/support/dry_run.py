@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from ssd_qualify.checks import replay
+from ssd_qualify.checks.attention.subject import Attention
 from ssd_qualify.checks.stream.subject import Session
 from ssd_qualify.checks.trial import Trial
 
@@ -11,6 +12,7 @@ def expect_nothing(k, monkeypatch):
     for name in ("record", "expect_none", "_queue"):
         monkeypatch.setattr(Trial, name, lambda *_, **__: None)
     monkeypatch.setattr(replay, "capture", lambda call, device: (SimpleNamespace(replay=lambda: None), call()))
+    monkeypatch.setattr(Attention, "judge", lambda *_: None)  # its oracle is quadratic
     # A rewind is checked against lengths that only the kernels advance.
     monkeypatch.setattr(Session, "overdraw", lambda *_: None)
     if hasattr(k, "StreamCache"):  # the first release has none

@@ -52,7 +52,11 @@ def calls(k, device, length=3):
     pieces = {"x": draw(1, length, 16), "weight": draw(16, 2), "bias": draw(16)}
     block = {"x": draw(length, 8), "weight": draw(8), "bias": draw(8), "residual": draw(length, 8)}
     packed = {"x": draw(length, 4), "cu_seqlens": integers(0, 1, length)}
+    attend = {"q": draw(1, length, 2, 4), "k": draw(1, 4, 1, 4), "v": draw(1, 4, 1, 4), "causal": True, "scale": 0.25}
+    paged = {"block_table": integers([0]), "key_ends": integers(3), "cu_seqlens": integers(0, length)}
     return {
+        "attention": (k.attention, {**attend, "window": 2, "key_starts": integers(1), "key_ends": integers(4)}),
+        "attention_into": (k.attention, {**attend, "q": draw(1, length, 2, 4), **paged, "out": draw(1, length, 2, 4)}),
         "scan": (k.mamba_chunk_scan_combined, scan),
         "mixer": (k.mamba_split_conv1d_scan_combined, {**mixer, "mask": integers([1] * length)}),
         "state_update": (k.selective_state_update, update),
@@ -83,4 +87,5 @@ OPERATIONS = (
     *("scan", "mixer", "state_update", "conv", "conv_update", "rmsnorm", "layernorm", "gemm", "gemm_into"),
     *("batched_gemm", "grouped_gemm", "linear", "cache.scan", "cache.conv"),
     *("residual_norm", "varlen_states"),
+    *("attention", "attention_into"),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .attention import routes as attention
 from .common import routes as common
 from .conv import routes as conv
 from .gemm import routes as gemm
@@ -14,6 +15,6 @@ from .stream import routes as stream
 
 ROUTES: dict[str, Route] = {
     route.name: route
-    for module in (scan, common, gemm, conv, norm, residual_norm, state_update, stream)
+    for module in (scan, common, gemm, conv, norm, residual_norm, state_update, stream, attention)
     for route in module.ROUTES
 }

@@ -14,7 +14,7 @@ from .formats import FLOATS
 from .trial import Failure, Skipped, Trial
 
 _PLANS = ("scan", "gemm", "conv", "norm", "state_update", "stream")  # the folders that have a plan.py
-_PLANS += ("residual_norm", "varlen_states")
+_PLANS += ("residual_norm", "varlen_states", "attention")
 
 _BY_OPERATION: dict[str, Sequence[Check]] = {
     operation: checks

@@ -49,6 +49,7 @@ TABLE = [
     route("norm", ["norm.forward", "norm_backward.rows"], {"lanes": 4, "columns": 512}, dtype="bf16", span="narrow"),
     route("add", ["residual_norm.forward", "residual_norm_backward.rows"], LANES, dtype="bf16", span="narrow"),
     route("tails", ["varlen_states.gather", "varlen_states_backward.scatter"], TAILS, dtype="bf16"),
+    route("attend", ["attention.forward", "attention_backward.keys"], {"rows": 64, "piece": 1024}, dtype="bf16"),
     route("step", ["stream.step"], dtype="bf16", max_dstate=128),
     route("pieces", ["stream.plan"]),
     route("offsets", ["scan.spans_from_offsets"]),

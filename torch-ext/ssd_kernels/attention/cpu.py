@@ -117,7 +117,7 @@ def forward(call: Call) -> list[torch.Tensor]:
         for sequence in _sequences(call) if heads else ():
             for whole, tiles in zip((out, lse.mT[..., None]), _attend(call, sequence)):
                 whole[sequence.queries] = _joined(tiles, sequence.first, TILE, sequence.length)
-        return [out if call.out is None else call.out.copy_(out), lse]
+        return [out, lse] if call.out is None else [call.out.copy_(out)]
 
 
 def backward(call: Call, d_out: torch.Tensor, result: torch.Tensor, lse: torch.Tensor) -> list[torch.Tensor]:

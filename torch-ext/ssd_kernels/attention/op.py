@@ -17,6 +17,8 @@ from .call import Call
 
 def _results(call: Call) -> list[torch.Tensor]:
     """The output, and the base-2 logarithm of each softmax's denominator, which the backward pass needs."""
+    if call.out is not None:
+        return [call.out]
     batch, queries, heads, _ = call.q.shape
     return [call.q.new_empty(call.q.shape), call.q.new_empty((batch, heads, queries), dtype=torch.float32)]
 

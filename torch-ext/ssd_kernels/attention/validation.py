@@ -16,8 +16,8 @@ from ..runtime.tensors import (
     is_real,
 )
 from .call import MAX_TOKENS, Call
+from .routes import MAX_HEADDIM
 
-MAX_HEADDIM = 256
 MAX_ROWS = 2**30  # batch·queries·heads, and the same for keys that are not paged
 
 
