@@ -30,6 +30,11 @@ def scan(k):
     return k.mamba_chunk_scan_combined(x.requires_grad_(), *others, 64)
 
 
+def grouped(k):
+    a, b = ones((2, 4), (1, 4, 4))
+    return k.grouped_gemm(a, b.requires_grad_(), torch.tensor([2])).sum().backward()
+
+
 def stream(k):
     cache = k.StreamCache(1, 1, 4, 1, 4, dtype=torch.float32, device="cpu")
     return cache.scan(*ones((1, 2, 1, 4), (1, 2, 1), 1, (1, 2, 1, 4), (1, 2, 1, 4)), [0])
@@ -40,6 +45,9 @@ CALLS = {
     "scan_backward": lambda k: scan(k).sum().backward(),
     "stream": stream,
     "gemm": lambda k: k.linear(*ones((2, 4), (3, 4))),
+    "gemm_backward": grouped,
+    "rowwise": lambda k: k.softmax(torch.ones(2, 4)),
+    "rowwise_backward": lambda k: k.softmax(torch.ones(2, 4, requires_grad=True)).sum().backward(),
     "conv": lambda k: k.causal_conv1d_fn(*ones((1, 4, 2), (4, 2))),
     "conv_update": lambda k: k.causal_conv1d_update(*ones((1, 4), (1, 4, 1), (4, 2))),
     "norm": lambda k: k.rmsnorm_fn(*ones((2, 4), 4, 4)),

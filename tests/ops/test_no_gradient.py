@@ -131,7 +131,7 @@ def test_a_transform_is_refused(k, device, name):
 
 
 @on_device
-@pytest.mark.parametrize(("name", "argument"), (("cache.scan", "x"), ("gemm_into", "a"), ("grouped_gemm", "b")))
+@pytest.mark.parametrize(("name", "argument"), (("cache.scan", "x"), ("gemm_into", "a")))
 def test_a_traced_graph_refuses_what_the_function_refuses(k, device, name, argument):
     function, given = calls(k, device)[name]
     graph = make_fx(lambda tensor: function(**{**given, argument: tensor}))(given[argument])

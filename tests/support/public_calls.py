@@ -71,6 +71,13 @@ def calls(k, device, length=3):
         "batched_gemm": (k.batched_gemm, {"a": draw(2, length, 8), "b": draw(2, 8, 8), **epilogue(2, length, 8)}),
         "grouped_gemm": (k.grouped_gemm, {**grouped, **epilogue(length, 8)}),
         "linear": (k.linear, {"x": draw(1, length, 8), "weight": draw(8, 8), "bias": draw(8)}),
+        "gated_activation": (k.gated_activation, {"gate": draw(length, 8), "value": draw(length, 8)}),
+        "row_mean": (k.row_mean, {"x": draw(length, 8)}),
+        "token_logprobs": (k.token_logprobs, {"logits": draw(2, 8), "tokens": integers(1, 7), "temperature": 0.5}),
+        "combine_experts": (
+            k.combine_experts,
+            {"outputs": draw(4, 8), "rows": integers([3, 0]), "weights": draw(1, 2)},
+        ),
         "cache.scan": (cache().scan, {**tokens(), "slots": [1, 2], "cu_seqlens": [0, 1, length], "max_seqlen": 40}),
         "cache.conv": (cache().conv, {**pieces, "slots": [1, 2], "cu_seqlens": [0, 1, length]}),
         "cache.reset": (cache().reset, {"slots": [1, 2]}),
@@ -88,4 +95,5 @@ OPERATIONS = (
     *("batched_gemm", "grouped_gemm", "linear", "cache.scan", "cache.conv"),
     *("residual_norm", "varlen_states"),
     *("attention", "attention_into"),
+    *("gated_activation", "row_mean", "token_logprobs", "combine_experts"),
 )

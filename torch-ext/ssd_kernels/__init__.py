@@ -15,6 +15,7 @@ from .norm.api import layernorm_fn, rmsnorm_fn
 from .norm.modules import LayerNorm, RMSNorm
 from .residual_norm.api import layer_norm_fn, layer_norm_linear_fn, rms_norm_fn
 from .residual_norm.modules import ResidualRMSNorm
+from .rowwise.api import combine_experts, gated_activation, log_softmax, row_mean, row_sum, softmax, token_logprobs
 from .runtime.launcher import record_launches
 from .scan.api import mamba_chunk_scan_combined
 from .state_update.api import selective_state_update
@@ -30,9 +31,11 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "causal_conv1d_varlen_states",
+    "combine_experts",
     "context_parallel_scan",
     "explain",
     "force_route",
+    "gated_activation",
     "gemm",
     "grouped_gemm",
     "inspect_route",
@@ -41,6 +44,7 @@ __all__ = [
     "layernorm_fn",
     "layers",
     "linear",
+    "log_softmax",
     "mamba_chunk_scan_combined",
     "mamba_split_conv1d_scan_combined",
     "override_route",
@@ -49,7 +53,11 @@ __all__ = [
     "rms_norm_fn",
     "rmsnorm_fn",
     "routes",
+    "row_mean",
+    "row_sum",
     "selective_state_update",
+    "softmax",
     "switch",
     "switch_back",
+    "token_logprobs",
 ]

@@ -8,6 +8,7 @@ from .conv import routes as conv
 from .gemm import routes as gemm
 from .norm import routes as norm
 from .residual_norm import routes as residual_norm
+from .rowwise import routes as rowwise
 from .runtime.route import Route
 from .scan import routes as scan
 from .state_update import routes as state_update
@@ -15,6 +16,6 @@ from .stream import routes as stream
 
 ROUTES: dict[str, Route] = {
     route.name: route
-    for module in (scan, common, gemm, conv, norm, residual_norm, state_update, stream, attention)
+    for module in (scan, common, gemm, conv, norm, residual_norm, rowwise, state_update, stream, attention)
     for route in module.ROUTES
 }

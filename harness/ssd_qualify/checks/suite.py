@@ -15,6 +15,7 @@ from .trial import Failure, Skipped, Trial
 
 _PLANS = ("scan", "gemm", "conv", "norm", "state_update", "stream")  # the folders that have a plan.py
 _PLANS += ("residual_norm", "varlen_states", "attention")
+_PLANS += ("rowwise", "gemm_backward")
 
 _BY_OPERATION: dict[str, Sequence[Check]] = {
     operation: checks

@@ -17,6 +17,7 @@ from tests.support.dry_run import expect_nothing, is_light
 OPS = ("conv", "conv_backward", "conv_update", "norm", "norm_backward", "state_update", "stream", "gemm")
 OPS += ("residual_norm", "residual_norm_backward", "varlen_states", "varlen_states_backward")
 OPS += ("attention", "attention_backward")
+OPS += ("rowwise", "rowwise_backward", "gemm_backward")
 GEMM_STAGES = {"gemm.copy", "gemm.ends", "gemm.transpose"}
 MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 

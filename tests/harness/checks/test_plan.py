@@ -56,6 +56,8 @@ TABLE = [
     route("labels", ["scan.spans_from_labels"]),
     route("projections", ["scan_backward.projections"], {"tokens": 256}, dtype="fp16"),
     route("scatter", ["stream.scatter"]),
+    route("gate", ["rowwise.activation", "rowwise_backward.activation"], {"rows": 4, "columns": 256}, dtype="bf16"),
+    route("groups", ["gemm_backward.groups"], TILE, dtype="bf16"),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
 ]
 

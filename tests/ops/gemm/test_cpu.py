@@ -30,7 +30,7 @@ def test_every_form_and_epilogue_with_its_gradients(cpu, seed):
     lead, matrices = (3,) * (form == "batched_gemm"), (3,) * (form != "gemm")
     shapes = (*lead, 6, 5), (*matrices, 5, 4), pick([(4,), (*matrices, 4)]), (*lead, 6, 4)
     a, b, bias, residual = tensors = [normal(seed + index, *shape) for index, shape in enumerate(shapes)]
-    leaves = [tensor.requires_grad_() for tensor in (tensors[::3] if grouped else tensors)]
+    leaves = [tensor.requires_grad_() for tensor in tensors]
     activation, clamp = pick([None, "relu", "gelu", "silu"]), pick([None, (-0.5, 1.0)])
     residual_op = pick(["add", "mul"])
 

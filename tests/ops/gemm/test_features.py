@@ -131,12 +131,21 @@ def test_the_gradient_of_a_float32_result_may_exceed_fp16(k, device):
     assert_same_bits(a.grad, torch.full_like(a, 2**11))
 
 
-def test_grouped_rows_have_a_gradient(k, device):
-    b, counts = normal(1, 2, 4, 3, device=device), torch.tensor([2, 3], device=device)
+@pytest.mark.parametrize("op", ("nn", "nt"))
+def test_grouped_products_have_first_and_second_derivatives(k, device, op):
+    counts, groups = torch.tensor([2, 0, 3], device=device), [0, 0, 2, 2, 2]
+
+    def with_its_gradient(product):
+        def function(a, b, bias):
+            out = product(a, b, bias)
+            return out + torch.autograd.grad(out.square().sum(), b, create_graph=True)[0].sum()
+
+        return function
+
     assert_same_gradients(
-        lambda a: k.grouped_gemm(a, b, counts),
-        lambda a: torch.cat([a[:2] @ b[0], a[2:] @ b[1]]),
-        normal(2, 5, 4, device=device),
+        with_its_gradient(lambda a, b, bias: k.grouped_gemm(a, b.mT if op == "nt" else b, counts, op=op, bias=bias)),
+        with_its_gradient(lambda a, b, bias: torch.einsum("mk,mkn->mn", a, b[groups]) + bias[groups]),
+        *(normal(seed, *shape, device=device) for seed, shape in enumerate(((5, 4), (3, 4, 3), (3, 3)))),
     )
 
 
@@ -156,7 +165,6 @@ REFUSALS = {
     "int32 or int64": lambda k, x, counts: k.grouped_gemm(x[0], x, counts.float()),
     "b has 2 matrices": lambda k, x, counts: k.grouped_gemm(x[0], x, counts[:1]),
     "at least one group": lambda k, x, counts: k.grouped_gemm(x[0], x[:0], counts[:0]),
-    "has none for them": lambda k, x, counts: k.grouped_gemm(x[0], x.clone().requires_grad_(), counts),
     "and weight is": lambda k, x, counts: k.linear(x, x[0, :, :3]),
     "weight is torch.float16": lambda k, x, counts: k.linear(x, x[0].half()),
 }

@@ -102,7 +102,7 @@ def grouped_gemm(
 
     a is (M, K). b is (G, K, N) for "nn" or (G, N, K) for "nt". `bias` is (N,) or (G, N). `row_counts` is (G,), int32
     or int64, on the GPU, and the host never reads it. A negative count is 0, a group ends at row M at the latest,
-    and the last group takes all rows that are left. Only a and `residual` have gradients.
+    and the last group takes all rows that are left.
     """
     options = op, precision, alpha, beta, activation, clamp, residual_op, out_dtype
     return _multiply(GROUPED, (a, b, bias, residual, row_counts, out), options)

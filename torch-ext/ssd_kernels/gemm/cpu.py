@@ -24,7 +24,7 @@ def _in_float32(call: Call) -> torch.Tensor:
     if row_counts is None:
         value = _widened(a) @ _widened(b)
     else:
-        sizes = _group_sizes(row_counts, len(a))
+        sizes = group_sizes(row_counts, len(a))
         value = a.new_empty((len(a), b.shape[2]), dtype=torch.float32)
         for rows, matrix, sums in zip(a.split(sizes), b, value.split(sizes)):
             if len(rows):
@@ -51,7 +51,7 @@ def _widened(factor: torch.Tensor) -> torch.Tensor:
     return factor[:1].float().expand_as(factor) if factor.ndim == 3 and not factor.stride(0) else factor.float()
 
 
-def _group_sizes(row_counts: torch.Tensor, m: int) -> list[int]:
+def group_sizes(row_counts: torch.Tensor, m: int) -> list[int]:
     ends = itertools.accumulate(max(count, 0) for count in row_counts[:-1].tolist())
     edges = [0, *(min(end, m) for end in ends), m]
     return [end - start for start, end in zip(edges, edges[1:])]

@@ -10,16 +10,13 @@ import torch
 
 from ..runtime.gradients import Formula
 from ..runtime.operation import Operation
-from ..runtime.torch_compat import has_saved_tensor_hooks, needs_gradient
+from ..runtime.torch_compat import has_saved_tensor_hooks
+from . import groups
 from .call import Call, Options
 
 
 class ProductGradient(Formula):
     """Made of products, so it has any order. A cached `linear` gives its x whole, to save recording two views."""
-
-    def check(self, call: Call) -> None:
-        if call.row_counts is not None and needs_gradient((call.b, call.bias)):
-            raise ValueError("b or bias requires a gradient, but grouped_gemm has none for them; detach them")
 
     def save(self, ctx: Any, call: Call, results: torch.Tensor) -> None:
         a, b, bias, residual, row_counts, _, options = call
@@ -54,6 +51,8 @@ def _gradients(ctx: Any, multiply: Operation, grad: torch.Tensor, *saved: Any) -
     (op, precision, alpha, _, activation, clamp, _, _), input_dtype, bias_axes, recomputes = ctx.call
 
     def product(left: Any, right: Any, layout: str, dtype: torch.dtype, offset: Any = None) -> Any:
+        if row_counts is not None and layout == "tn":
+            return groups.over_groups(groups.Call(left, right, row_counts, alpha))
         options = Options(layout, precision, alpha, 0.0, None, None, "add", dtype)
         return multiply(Call(left, right, offset, None, row_counts, None, options))
 
@@ -67,7 +66,10 @@ def _gradients(ctx: Any, multiply: Operation, grad: torch.Tensor, *saved: Any) -
         if residual is not None:
             grad_residual = (upstream * value).to(upstream.dtype)
     grad_bias = None
-    if ctx.needs_input_grad[2]:
+    if ctx.needs_input_grad[2] and row_counts is not None and bias_axes == 2:
+        ones = grad.new_ones((1, 8)).expand(grad.shape[0], 8)  # a whole vector, which needs no copy
+        grad_bias = groups.over_groups(groups.Call(ones, grad, row_counts, 1.0))[:, 0].to(input_dtype)
+    elif ctx.needs_input_grad[2]:
         grad_bias = grad.sum(tuple(range(bias_axes - 1, grad.ndim - 1)), dtype=grad.dtype).to(input_dtype)
     # fp16 has not the range for the gradient of a float32 result.
     dtype = upstream.dtype if input_dtype is torch.float16 else input_dtype

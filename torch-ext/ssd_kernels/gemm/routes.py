@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..runtime.abi import TENSOR_MAP, Arg, args, attributes
+from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, attributes, strided
 from ..runtime.route import CudaSource, Route, TritonSource
-from ..runtime.targets import AMD, CDNA, EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
+from ..runtime.targets import AMD, CDNA, EVERYWHERE, HOPPER, NVIDIA, NVIDIA_BUT_HOPPER, RDNA2, RDNA_WMMA, TARGETS
 
 SLOT, TRANSPOSE, COPY, ENDS = "gemm.product", "gemm.transpose", "gemm.copy", "gemm.ends"
+GROUPS = "gemm_backward.groups"
 OPS = ("nn", "tn", "nt")
 HALF = ("bf16", "fp16")
 
@@ -224,6 +225,26 @@ def _ends(groups: int) -> Route:
     )
 
 
+def _groups(dtype: str, mode: str, targets: tuple[str, ...], tile: Tile, stages: int) -> Route:
+    constants = {"PRECISION": mode, "TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
+    factors = (argument for name in "ab" for argument in strided(name, f"*{dtype}", "row", VECTOR_BYTES, 8))
+    return Route(
+        name=f"gemm_groups_{mode}_{dtype}",
+        slots=(GROUPS,),
+        admits={"dtype": dtype},
+        source=TritonSource("gemm.groups_kernel", "gemm_groups", constants, warps=8, stages=stages),
+        args=(
+            *factors,
+            *(Arg("out", f"*{dtype}", VECTOR_BYTES), Arg("ends", "*i64"), Arg("rows", "i64"), *args("m n", "i32", 8)),
+            *(Arg("groups", "i32"), Arg("alpha", "fp32"), FIRST_PROGRAM),
+        ),
+        targets=targets,
+        twin_on=() if HOPPER[0] in targets else HOPPER,
+        tile=tile._asdict(),
+        matrix_units=mode != "fma",
+    )
+
+
 def _paired(n: int, out_buffers: int) -> Shape:
     """Two blocks, one above the other, share their lines of b. A buffer for `out` may cost the ring a stage."""
     return Shape(128, n, cluster=2, out_buffers=out_buffers)
@@ -264,4 +285,7 @@ ROUTES: tuple[Route, ...] = (
     *_dot("amd", ("fp32",), "tf32", ("gfx942",), Tile(128, 128, 32), warps=8, stages=2),
     *_dot("rdna2", HALF, "fma", RDNA2, Tile(64, 64, 16), warps=8, stages=1),
     _portable_exact(Tile(64, 64, 4)),
+    *(_groups(dtype, "native", NVIDIA + CDNA + RDNA_WMMA, Tile(128, 128, 32), stages=3) for dtype in HALF),
+    *(_groups(dtype, "fma", RDNA2, Tile(64, 64, 16), stages=1) for dtype in HALF),
+    _groups("fp32", "fma", EVERYWHERE, Tile(64, 64, 16), stages=1),
 )

@@ -20,7 +20,7 @@ _BAND = tl.constexpr(8)
 
 
 @triton.jit
-def _start_of(group: tl.tensor, ends: tl.tensor, m: tl.tensor, batches: tl.tensor) -> tl.tensor:
+def start_of(group: tl.tensor, ends: tl.tensor, m: tl.tensor, batches: tl.tensor) -> tl.tensor:
     start = tl.load(ends + (group - 1), (group > 0) & (group < batches), 0)
     return tl.where(group < batches, tl.minimum(start, m), m)
 
@@ -49,10 +49,10 @@ def locate(
         batch, beyond = batches * 0, batches
         while beyond - batch > 1:
             middle = batch + (beyond - batch) // 2
-            reached = _start_of(middle, ends, m, batches) // TILE_M + middle <= row_tile
+            reached = start_of(middle, ends, m, batches) // TILE_M + middle <= row_tile
             batch, beyond = tl.where(reached, middle, batch), tl.where(reached, beyond, middle)
-        row = (row_tile - batch).to(tl.int64) * TILE_M + _start_of(batch, ends, m, batches) % TILE_M
-        end = _start_of(batch + 1, ends, m, batches)
+        row = (row_tile - batch).to(tl.int64) * TILE_M + start_of(batch, ends, m, batches) % TILE_M
+        end = start_of(batch + 1, ends, m, batches)
     else:
         batch, row, end = row_tile // per_matrix, (row_tile % per_matrix).to(tl.int64) * TILE_M, m
     column = (within // height).to(tl.int64) * TILE_N

@@ -1,0 +1,1 @@
+"""The checks of the gradients of `grouped_gemm`'s matrices and bias."""
