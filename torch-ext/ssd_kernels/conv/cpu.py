@@ -3,40 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import torch
-from torch.nn import functional
 
+from ..common.silu import silu_
 from ..runtime.torch_compat import needs_gradient
 from .call import Call, UpdateCall
 
 _BLOCK = 1 << 17  # elements that stay in a core's cache from one pass to the next
-_GRAIN = 1 << 15  # elements that torch leaves to one thread
-_VECTORS = 64  # elements that fill whole vectors on any CPU
-
-
-def _silu(pre: torch.Tensor) -> torch.Tensor:
-    """May overwrite `pre`. torch rounds differently after a thread's last whole vector, so each gets whole ones."""
-    count, team = pre.numel(), _GRAIN * torch.get_num_threads()
-    if not count % _VECTORS and count <= _GRAIN and pre.is_contiguous():
-        return functional.silu(pre, inplace=True)
-    flat = functional.pad(pre.flatten(), (0, -count % _VECTORS)) if count % _VECTORS else pre.flatten()
-    shared = count - count % team
-    for piece in (flat[:shared], *flat[shared:].split(_GRAIN)):
-        functional.silu(piece, inplace=True)
-    return flat[:count].view(pre.shape)
-
-
-class _Silu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pre: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(pre)
-        return _silu(pre.clone()).detach()
-
-    @staticmethod
-    def backward(ctx: Any, d_out: torch.Tensor) -> torch.Tensor:
-        return torch.ops.aten.silu_backward(d_out, *ctx.saved_tensors)
 
 
 def _convolve(
@@ -52,11 +26,7 @@ def _convolve(
         total = total.addcmul_(tokens, tap) if index else total.addcmul(tokens, tap)
     if runs is not None:
         total = torch.where(runs[:, halo:] > 0, total, 0)
-    if not silu:
-        return total
-    if torch.compiler.is_compiling():
-        return functional.silu(total)
-    return _Silu.apply(total) if total.requires_grad else _silu(total)
+    return silu_(total) if silu else total
 
 
 def forward(call: Call) -> list[torch.Tensor]:

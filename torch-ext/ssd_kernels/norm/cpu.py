@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
+from ..common.silu import silu_
 from .call import Call
 
 
 def norm(call: Call) -> torch.Tensor:
     x, weight, bias, z, eps, group_size, norm_before_gate, is_rms_norm = call
-    gate = None if z is None else functional.silu(z.float())
+    gate = None if z is None else silu_(z.to(torch.float32, copy=True))
     u = x.float() if gate is None or norm_before_gate else x * gate
     u = u.reshape(*x.shape[:-1], x.shape[-1] // group_size, group_size)
     if is_rms_norm:
