@@ -13,12 +13,13 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import decode, gemm, layer, layer_steps, mixer, mixer_steps, peer, scan, timing
+from benchmarks import decode, gemm, layer, layer_steps, mixer, mixer_steps, model, peer, scan, timing
 from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
 from benchmarks.runner import Worker, choose, speedups
 from benchmarks.workloads import CORNERS, GEMMS, MODELS, OTHER_GEMMS, PART_SETS, SHAPES, Decode, Layer, Part, Scan
 from ssd_qualify.errors import Refusal
 from tests.support.paths import ROOT
+from tests.support.transformers_models import modeling
 
 CPU = torch.device("cpu")
 SMALL = Scan("small", 2, 70, 4, groups=2, headdim=8, dstate=8)
@@ -194,3 +195,21 @@ def test_the_serving_example_gives_the_bits_of_the_training_pass(bundle_path):
     example = ROOT / "examples/serve_with_stream_cache.py"
     done = subprocess.run([sys.executable, example, bundle_path], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout.count("the bits of the training pass")) == (0, 3), done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_rl_example_has_a_ratio_of_1_and_learns(bundle_path):
+    command = [sys.executable, ROOT / "examples/on_policy_rl.py", bundle_path]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout.count(" 1.0 to 1.0\n")) == (0, 12), done.stdout + done.stderr
+    rewards = [float(line.split()[1]) for line in done.stdout.splitlines() if " to " in line]
+    assert rewards[-1] > rewards[0] + 0.15, rewards
+
+
+def test_a_model_is_timed_only_if_it_is_exact(cpu):
+    modeling("mamba2")
+    small, tokens = model.build(model.Model("small", 2, 5, layers=2, width=64, vocabulary=50), CPU)
+    with pytest.raises(AssertionError, match="from the training pass"):
+        model.check_gap(cpu.switch(small.float()), tokens, 4)
+    model.check_gap(cpu.switch(small, exact=True), tokens, 4)
+    assert model.call_of(small, tokens, 0)().isfinite() and small.lm_head.weight.grad.any()
