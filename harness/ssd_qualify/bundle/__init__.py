@@ -3,8 +3,9 @@
 `provenance` proves that Nix built it. It travels as an export (`transfer`, in the format of `nar`) or a `download`.
 """
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -28,6 +29,7 @@ _CLAIMS = {"max_registers": int, "max_local_bytes": int, "matrix_units": bool}
 _ROUTE = {"name": str, "language": str, "admits": dict, "tile": dict, "objects": dict, **_CLAIMS}
 _ROUTE_LISTS = dict.fromkeys(("slots", "targets", "twin_on"), list)
 _OBJECT = {"file": str, "sha256": str, "entry": str, "threads": int, "shared": int, "twin": bool, "layout": list}
+_RELEASE = re.compile(r"[0-9]{1,3}\.[0-9]{1,2}")
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,34 @@ class Variant:
         return inputs.read_bytes(self.path / code["file"], inputs.BUNDLE_FILE_BYTES)
 
     def spellings(self, target: str) -> tuple[str, ...]:
-        """What `--target` may call it: sm_90a is also sm_90 and cuda:90."""
-        short = target.removesuffix("a") if self.backend == "cuda" else target
-        return target, short, self.targets[target]["triton_target"]
+        return spellings(target, self.targets[target]["triton_target"], self.capabilities(target))
+
+    def capabilities(self, target: str) -> tuple[str, ...]:
+        """The compute capabilities that load its code. Manifests that do not list them had a rule."""
+        described = self.targets[target]
+        if "capabilities" in described or self.backend != "cuda":
+            return tuple(described.get("capabilities", ()))
+        arch = described["arch"]
+        return ("8.0", "8.6", "8.9") if arch == "80" else (f"{arch[:-1]}.{arch[-1:]}",)
 
     def routes_on(self, target: str) -> list[Json]:
         """The routes that can run on `target`, in table order. The interpreter runs every Triton route."""
         if target == INTERPRETER:
             return [route for route in self.routes.values() if route["language"] == "triton"]
         return [route for route in self.routes.values() if target in route["objects"]]
+
+
+def spellings(target: str, triton_target: str, capabilities: Iterable[str] = ()) -> tuple[str, ...]:
+    """What `--target` may call it: sm_90a is also sm_90 and cuda:90, and sm_80 is also each GPU that loads it."""
+    short = target.removesuffix("a") if target.startswith("sm_") else target
+    digits = [capability.replace(".", "") for capability in capabilities]
+    gpus = [*capabilities, *(f"{prefix}{number}" for number in digits for prefix in ("sm_", "cuda:"))]
+    return target, short, triton_target, *gpus
+
+
+def oldest_cuda(target: Json) -> tuple[int, ...]:
+    """The first release whose driver loads an NVIDIA target's code. Manifests that do not say are CUDA 13.0's."""
+    return tuple(map(int, (target.get("cuda") or "13.0").split(".")))
 
 
 def bundle_root(path: Path) -> Path:
@@ -95,9 +116,12 @@ def read_every_variant(path: Path) -> dict[str, Variant]:
             raise Refusal(f"{file} does not list targets and routes for the backend {backend}")
         _require_fields(file, {"the bundle": manifest}, _BUNDLE)
         _require_fields(file, manifest["targets"], _TARGET)
+        _require_releases(file, manifest["targets"])
         _require_fields(file, manifest["routes"], _ROUTE | _ROUTE_LISTS)
         for route in manifest["routes"].values():
             _require_fields(file, route["objects"], _OBJECT)
+            capped = {target: code for target, code in route["objects"].items() if "max_registers" in code}
+            _require_fields(file, capped, {"max_registers": int})
         variants[backend] = Variant(file.parent, backend, manifest)
     if not variants:
         raise Refusal(f"{path} is not a built bundle: it has no torch-cuda, torch-rocm or torch-cpu with a manifest")
@@ -110,6 +134,13 @@ def _require_fields(file: Path, entries: object, fields: Mapping[str, type]) -> 
     for name, entry in entries.items():
         for key, kind in fields.items():
             if not isinstance(entry, dict) or not isinstance(entry.get(key), kind):
+                raise Refusal(f"{file} is damaged: an entry for {name} has no valid {key!r}")
+
+
+def _require_releases(file: Path, targets: Mapping[str, Json]) -> None:
+    for name, target in targets.items():
+        for key, values in (("capabilities", target.get("capabilities", [])), ("cuda", [target.get("cuda") or "0.0"])):
+            if not isinstance(values, list) or not all(isinstance(x, str) and _RELEASE.fullmatch(x) for x in values):
                 raise Refusal(f"{file} is damaged: an entry for {name} has no valid {key!r}")
 
 

@@ -9,6 +9,8 @@ from . import bundle_root, nar
 BUILD = "build"
 # In a build, an empty file of this name keeps bytecode out of each package folder. A download has none.
 BYTECODE = "__pycache__"
+# `kernels` looks for this beside a variant's metadata.json. It is made after the build, and is no part of it.
+SIGSTORE = "metadata.json.sigstore"
 
 
 def variants_folder(path: Path) -> Path:
@@ -18,10 +20,10 @@ def variants_folder(path: Path) -> Path:
 
 
 def as_built(folder: Path, depth: int = 0) -> dict[str, nar.Node]:
-    """The folder's contents as Nix made them, if nothing else changed: links followed, and no bytecode."""
+    """The folder's contents as Nix made them, if nothing else changed: links followed, no bytecode or signature."""
     entries: dict[str, nar.Node] = {}
     for child in nar.children(folder, depth):
-        if child.name == BYTECODE:
+        if child.name == BYTECODE or _is_signature(child):
             continue
         if child.is_file():
             entries[child.name] = inputs.read_bytes(child, inputs.BUNDLE_FILE_BYTES)
@@ -30,6 +32,10 @@ def as_built(folder: Path, depth: int = 0) -> dict[str, nar.Node]:
         else:
             raise Refusal(f"{child} is not a file, a link to one or a folder; download the variant again")
     return {**entries, BYTECODE: b""} if any(name.endswith(".py") for name in entries) else entries
+
+
+def _is_signature(path: Path) -> bool:
+    return path.name == SIGSTORE and path.is_file() and path.with_name("metadata.json").is_file()
 
 
 def variant_hash(folder: Path) -> str:

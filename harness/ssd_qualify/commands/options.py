@@ -60,6 +60,11 @@ def add_artifact(parser: ArgumentParser, name: str = "artifact", metavar: str = 
     parser.add_argument(name, type=path, metavar=metavar, help="a .json or .json.xz file, or a run's folder")
 
 
+def add_artifacts(parser: ArgumentParser) -> None:
+    text = "each a .json or .json.xz file, or a run's folder"
+    parser.add_argument("artifacts", type=path, nargs="+", metavar="ARTIFACT", help=text)
+
+
 def add_output(parser: ArgumentParser, text: str, default: str | None = None) -> None:
     parser.add_argument("-o", "--output", type=new_file, default=default, metavar="FILE", help=text)
 

@@ -32,6 +32,15 @@ def _contradiction(document: Json) -> str | None:
     sound = complete and not (statuses["fail"] or statuses["not-run"] or document["problems"])
     if document["status"] == "pass" and not sound:
         return "it says that the run passed, but its cases or problems say otherwise"
+    return _false_claim(document) if document["qualified"] else None
+
+
+def _false_claim(document: Json) -> str | None:
+    """The schema already demands of a qualifying run that it passed the whole full suite on a device."""
+    target = document["targets"].get(document["target"], {})
+    ran = sum(route["ran"] for route in document["routes"])
+    if target.get("status") != "executed" or not 0 < target["routes"] == target["routes_run"] == ran:
+        return f"it claims to qualify {document['target']}, but did not execute all of its routes"
     return None
 
 
@@ -62,6 +71,8 @@ def _check_folder(document: Json, bundle: Path) -> list[str]:
     bytecode = [file for variant in variants.values() for file in variant.path.rglob("*.pyc")]
     if bytecode:
         lines.append(f"{len(bytecode)} files of bytecode in {download.BYTECODE} folders were not checked.")
+    if any((variant.path / download.SIGSTORE).exists() for variant in variants.values()):
+        lines.append(f"{download.SIGSTORE} was not checked; `sigstore verify identity` does that.")
     return lines
 
 
