@@ -3,7 +3,9 @@
 huggingface_hub reads its address once, as it is imported, so each client is a process of its own.
 """
 
+import base64
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -15,7 +17,8 @@ import pytest
 
 from ssd_qualify import host
 from ssd_qualify.bundle import download, nar, read_every_variant
-from ssd_qualify.hub import OLDEST_CLIENT, card, runs
+from ssd_qualify.errors import Refusal
+from ssd_qualify.hub import OLDEST_CLIENT, card, runs, sigstore
 from tests.stand_ins.hub import WRITES, Hub
 from tests.support.harness import MI300, Ending, edit_json, register, reseal, write_key_pair
 from tests.support.paths import ROOT
@@ -69,6 +72,32 @@ def passed(harness):
     return next(Path("qualification").iterdir())
 
 
+def sigstore_bundle(signed, path):
+    """Only the part that names what was signed. The rest would take Sigstore's servers."""
+    digest = base64.b64encode(hashlib.sha256(signed.read_bytes()).digest()).decode()
+    path.write_text(json.dumps({"messageSignature": {"messageDigest": {"algorithm": "SHA2_256", "digest": digest}}}))
+    return path
+
+
+def test_a_sigstore_bundle_must_be_the_only_one_of_a_variants_metadata(tmp_path):
+    (tmp_path / "metadata.json").write_text("{}")
+    files = {"build/torch-cuda/metadata.json": b"{}", "build/torch-cuda/manifest.json": b"[]"}
+    good = sigstore_bundle(tmp_path / "metadata.json", tmp_path / "good")
+    assert sigstore.place([good, good], files) == {"build/torch-cuda/metadata.json.sigstore": good.read_bytes()}
+    (tmp_path / "manifest.json").write_text("[]")
+    for data, cause in (
+        (sigstore_bundle(tmp_path / "manifest.json", tmp_path / "other").read_bytes(), "something other than"),
+        (good.read_bytes() + b"\n", "a second signature"),
+        (good.read_text().encode("utf-8-sig"), "not a Sigstore bundle"),
+        (good.read_text().encode("utf-16"), "not a Sigstore bundle"),
+        (b'{"messageSignature": []}', "not a Sigstore bundle"),
+        (b"", "not a Sigstore bundle"),
+    ):
+        (tmp_path / "bad").write_bytes(data)
+        with pytest.raises(Refusal, match=cause):
+            sigstore.place([good, tmp_path / "bad"], files)
+
+
 @pytest.mark.slow
 def test_a_published_bundle_loads_and_its_download_verifies(harness, bundle_path, hub, client, publish):
     shutil.rmtree(harness.entry / "torch-cpu")
@@ -76,10 +105,12 @@ def test_a_published_bundle_loads_and_its_download_verifies(harness, bundle_path
     register(harness.entry)
     run, (private, public) = harness.run(), write_key_pair(harness.root, "key")
     harness("sign", run.path, "--key", private)
-    ending = publish("--artifact", run.path, "--trusted-key", public, "--private")
+    signature = sigstore_bundle(harness.entry / "torch-cpu/metadata.json", harness.root / "cpu.sigstore.json")
+    ending = publish("--artifact", run.path, "--trusted-key", public, "--private", "--sigstore", signature)
     assert ending.status == 0, ending
     assert (hub.calls.count("commit"), hub.private, list(hub.files(REPO, "main"))) == (1, {REPO}, [".gitattributes"])
-    files = hub.files(REPO, "v1")
+    files = dict(hub.files(REPO, "v1"))
+    assert files.pop("build/torch-cpu/metadata.json.sigstore") == signature.read_bytes()
     built = [file for file in harness.entry.rglob("*") if file.is_file() and file.name != "__pycache__"]
     assert {path: data for path, data in files.items() if path.startswith("build/")} == {
         f"build/{file.relative_to(harness.entry)}": file.read_bytes() for file in built
@@ -96,6 +127,7 @@ def test_a_published_bundle_loads_and_its_download_verifies(harness, bundle_path
         proof = ("--driver-abi-proof", artifact / "driver_abi_proof.json")
         ending = harness("verify", artifact, "--bundle", place, "--trusted-key", public, *proof)
         assert ending.status == 0 and "torch-cpu is that of its bundle" in ending.out and "did not run it" in ending.out
+        assert "metadata.json.sigstore was not checked" in ending.out
     with Path(module).open("a") as file:
         file.write("# changed in the cache\n")
     assert "a file was changed" in harness("verify", artifact, "--bundle", variant).err

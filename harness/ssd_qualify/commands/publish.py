@@ -10,7 +10,7 @@ from ..errors import PASSED, Refusal
 from ..evidence import signing, verify
 from ..evidence.artifact import FOLDER
 from ..evidence.summary import headline
-from ..hub import OLDEST_CLIENT, card
+from ..hub import OLDEST_CLIENT, card, sigstore
 from ..hub.runs import find_runs
 from ..text import dotted, show
 from .options import add_trusted_key, path, seconds
@@ -22,6 +22,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     text = "an artifact, or a folder to search for this bundle's; may be repeated (default: qualification)"
     parser.add_argument("--artifact", type=path, action="append", metavar="PATH", help=text)
     add_trusted_key(parser)
+    text = "a Sigstore bundle for one variant's metadata.json, to put beside it; may be repeated"
+    parser.add_argument("--sigstore", type=path, action="append", default=[], metavar="FILE", help=text)
     parser.add_argument("--private", action="store_true", help="create a private repository, and refuse a public one")
     parser.add_argument("--dry-run", action="store_true", help="print the card and the changes, and write nothing")
     parser.add_argument("--timeout", type=seconds, default=120.0, metavar="SECONDS", help="for an answer (120)")
@@ -39,6 +41,7 @@ def execute(given: Namespace) -> int:
     nar_hash = nar.hash_of(tree)
     runs = find_runs(given.artifact or [_default_place()], nar_hash, trusted)
     files = dict(_files(download.BUILD, tree))
+    files.update(sigstore.place([*root.glob(f"torch-*/{download.SIGSTORE}"), *given.sigstore], files))
     for found in runs:
         verify.check_bundle(found.document, root)
         files.update(found.files)
