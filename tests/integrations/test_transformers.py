@@ -312,3 +312,24 @@ def test_kernelize_with_local_layer_repositories(k, device):
         assert_agree(trained(model, tokens), trained(plain, tokens))
         assert_agree(generated(model, tokens, mask), generated(plain, tokens, mask))
     assert operations(k, launches) == {"conv", "conv_update", "scan", "state_update", "norm", "gemm"}
+
+
+@pytest.mark.parametrize("made_in_training", [True, False])
+def test_a_kernel_config_serves_only_the_mode_that_it_was_made_in(cpu, monkeypatch, made_in_training):
+    from transformers.utils import is_kernels_available, kernel_config
+
+    if not is_kernels_available():
+        pytest.skip("this transformers does not accept the installed kernels, so it has nothing to kernelize")
+    monkeypatch.setattr(kernel_config, "KERNELS_SUPPORTED_DEVICE_TYPES", ["cpu"])
+    model, (tokens, _) = small_model("mamba2", CPU).train(made_in_training), batch_for(CPU)
+    mapping = {name: f"{Path(cpu.__file__).parent}:{name}" for name in cpu.layers.__all__}
+    model.set_use_kernels(True, kernel_config.KernelConfig(mapping, use_local_kernel=True))
+    calls, check = [], cpu.layers.sequence_labels
+
+    def calls_the_bundle(training):
+        calls.clear()
+        model.train(training)(tokens, use_cache=False)
+        return bool(calls)
+
+    monkeypatch.setattr(cpu.layers, "sequence_labels", lambda *given, **more: calls.append(1) or check(*given, **more))
+    assert [calls_the_bundle(training) for training in (False, True, False)] == [True, made_in_training, True]
