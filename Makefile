@@ -1,6 +1,8 @@
 PYTHON ?= python3
-PACKAGE ?= default
-AMD ?= gfx1030 gfx942
+# One target to build alone, such as sm_90a. Other tools set this name in the environment, so that is ignored.
+TARGET :=
+PACKAGE ?= $(or $(TARGET),default)
+AMD ?= $(or $(TARGET),gfx1030 gfx942)
 BIN := .venv/bin
 NIX := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/with-nix
 # Outside git, Nix would copy the whole folder into the store, .venv and all. Inside, it needs a checkout that git trusts,

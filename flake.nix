@@ -28,10 +28,14 @@
       };
     in
     {
-      packages = forEachBuild (build: {
-        default = build.bundle build.defaultTargets;
-        all = build.bundle build.allTargets;
-      });
+      packages = forEachBuild (
+        build:
+        builtins.mapAttrs (_: target: build.bundle [ target ]) build.targetsByName
+        // {
+          default = build.bundle build.defaultTargets;
+          all = build.bundle build.allTargets;
+        }
+      );
 
       checks = forEachBuild (build: {
         audit = build.audit (build.bundle build.defaultTargets);

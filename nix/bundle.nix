@@ -1,7 +1,7 @@
 # One derivation for each target, operation and language, given only the files that it reads; then one to assemble them.
 { toolchain }:
 let
-  inherit (builtins) any attrNames concatMap concatStringsSep elem filter head isList match pathExists readFile;
+  inherit (builtins) any attrNames concatMap concatStringsSep elem filter head isList listToAttrs match pathExists readFile;
 
   root = ../.;
   package = "torch-ext/ssd_kernels";
@@ -29,6 +29,16 @@ let
     folder: pattern: filter (name: match pattern name != null) (attrNames (builtins.readDir (root + "/${folder}")));
   captures = pattern: file: map head (filter isList (builtins.split pattern (readFile (root + "/${file}"))));
 
+  forEach = names: value: listToAttrs (map (name: { inherit name; value = value name; }) names);
+  smName = capability: "sm_${builtins.replaceStrings [ "." ] [ "" ] capability}";
+
+  targetsFile = "${package}/runtime/targets.py";
+  allTargets = captures "\\(\"((sm_|gfx)[0-9a-f]+)\", " targetsFile;
+  # What `pattern` captures in the target's row, after its name.
+  inRow = target: pattern: captures "\\(\"${target}\", ${pattern}" targetsFile;
+  capabilitiesOf =
+    target: filter builtins.isString (concatMap (builtins.split " ") (inRow target "\"([0-9. ]+)\""));
+
   operations = filter (name: pathExists (root + "/${package}/${name}/routes.py")) (namesIn package ".*");
 
   languagesOf =
@@ -54,26 +64,40 @@ let
       }
     );
 
+  compilerFiles = "nix/(bytecode|compile_routes|nvrtc|ptxas|sources)\\.py";
+  compilerSources = select "compiler-sources" [ compilerFiles ];
+
+  sourcesOf =
+    operation: language:
+    let
+      files = if language == "triton" then "(routes|.*_kernels?)\\.py" else "routes\\.py";
+    in
+    select "${operation}-${language}-sources" (
+      [ compilerFiles "${package}/runtime/(abi|route|targets)\\.py" ]
+      ++ map (name: "${package}/${name}/${files}") (withImported files operation)
+      ++ {
+        triton = [ "${package}/runtime/(compiler|triton_math)\\.py" ];
+        cuda = [ "csrc/(${operation}|ptx|common)/.*" ];
+      }.${language}
+    );
+  # As attributes, these are selected once for all targets.
+  selected = forEach operations (operation: forEach [ "triton" "cuda" ] (sourcesOf operation));
+
   compile =
     target: operation: language:
     let
-      files = if language == "triton" then "(routes|.*_kernels?)\\.py" else "routes\\.py";
-      sources = select "${operation}-${language}-sources" (
-        [
-          "nix/(compile_routes|nvrtc|sources)\\.py"
-          "${package}/runtime/(abi|route|targets)\\.py"
-        ]
-        ++ map (name: "${package}/${name}/${files}") (withImported files operation)
-        ++ {
-          triton = [ "${package}/runtime/(compiler|triton_math)\\.py" ];
-          cuda = [ "csrc/(${operation}|ptx|common)/.*" ];
-        }.${language}
-      );
+      sources = selected.${operation}.${language};
+      ptxOf = if language == "triton" then inRow target "[^)]*ptx_of=\"([a-z0-9_]+)\"" else [ ];
+      PYTHONPATH = if language == "triton" && ptxOf == [ ] then toolchain.tritonFor target else "";
     in
     toolchain.runPython "${general.name}-${target}-${operation}-${language}"
-      [ "${sources}/nix/compile_routes.py" sources (toolchain.cudaFor target) operation target language ]
+      (
+        [ "${sources}/nix/compile_routes.py" sources (toolchain.cudaFor target) operation target language ]
+        ++ map (other: compile other operation language) ptxOf
+      )
       {
-        PYTHONPATH = if language == "triton" then toolchain.tritonFor target else "";
+        inherit PYTHONPATH;
+        PYTHONPYCACHEPREFIX = toolchain.runPython "bytecode" [ "${compilerSources}/nix/bytecode.py" ] { inherit PYTHONPATH; };
         TRITON_CACHE_DIR = "triton-cache";
         allowedReferences = [ ];
       };
@@ -83,11 +107,15 @@ let
     concatMap (operation: map (compile target operation) (languagesOf target operation)) operations;
 in
 {
-  defaultTargets =
-    map (capability: "sm_${builtins.replaceStrings [ "." ] [ "" ] capability}") config.torch-noarch.cuda_capabilities
-    ++ config.torch-noarch.rocm_archs;
+  inherit allTargets;
+  defaultTargets = map smName config.torch-noarch.cuda_capabilities ++ config.torch-noarch.rocm_archs;
 
-  allTargets = captures "Target\\(\"([a-z0-9_]+)\"" "${package}/runtime/targets.py";
+  # Each target by its own name, and by those of the GPUs that load its code, such as sm_89.
+  targetsByName = listToAttrs (
+    concatMap (
+      target: map (name: { inherit name; value = target; }) ([ target ] ++ map smName (capabilitiesOf target))
+    ) allTargets
+  );
 
   bundle =
     targets:

@@ -1,4 +1,7 @@
-"""Compiles routes to code objects: OUT/<target>/<route>.cubin or .hsaco, each beside a .json for the manifest."""
+"""Compiles routes to code objects: OUT/<target>/<route>.cubin or .hsaco, each beside a .json for the manifest.
+
+Triton's PTX is kept there too. A target with `ptx_of` only assembles that, which takes a fifth of the time.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import nvrtc
+import ptxas
 from sources import is_built_for, load
 
 MAX_PROCESSES = 16  # each holds an LLVM
@@ -24,19 +28,23 @@ MAX_PROCESSES = 16  # each holds an LLVM
 
 @dataclass(frozen=True)
 class Compiler:
-    """`root` holds torch-ext/ and csrc/. `cuda` holds bin/ptxas and NVRTC's lib/. `cache` keeps NVRTC's results."""
+    """`root` holds torch-ext/ and csrc/. `cuda` holds bin/ptxas and NVRTC's lib/. `cache` keeps NVRTC's results.
+
+    `earlier` is the `out` of the target whose PTX is assembled.
+    """
 
     root: Path
     cuda: Path
     out: Path
     cache: Path | None = None
+    earlier: Path | None = None
 
     def path(self, route: Any, target: Any) -> Path:
         return self.out / target.name / f"{route.name}.{'cubin' if target.backend == 'cuda' else 'hsaco'}"
 
     def compile_all(self, jobs: Sequence[tuple[Any, Any]], processes: int) -> Iterator[tuple[Any, Any, float, bool]]:
         """Yields (route, target, seconds, succeeded) as each one ends."""
-        if any(route.describe()["language"] == "triton" for route, _ in jobs):
+        if any(route.describe()["language"] == "triton" and not target.ptx_of for route, target in jobs):
             self._start_triton()
         tasks = [partial(self._compile, route, target) for route, target in jobs]
         for index, seconds, succeeded in _run_forked(tasks, min(processes, MAX_PROCESSES)):
@@ -47,18 +55,26 @@ class Compiler:
         ptxas = str(self.cuda / "bin" / "ptxas")
         os.environ.update(TRITON_PTXAS_PATH=ptxas, TRITON_PTXAS_BLACKWELL_PATH=ptxas, TRITON_DISABLE_LINE_INFO="1")
         os.environ.pop("TRITON_INTERPRET", None)
+        # Once here, not in every child: Triton imports this on its first compile, and hashes half a gigabyte.
+        import triton.compiler.code_generator  # noqa: F401
         from triton.runtime.cache import triton_key
 
-        triton_key()  # hashes half a gigabyte: once here, not in every child
+        triton_key()
 
     def _compile(self, route: Any, target: Any) -> None:
-        if route.describe()["language"] == "triton":
-            code = load(self.root, "runtime.compiler").compile_triton(route, target)
+        self.path(route, target).parent.mkdir(parents=True, exist_ok=True)
+        if route.describe()["language"] != "triton":
+            self._write(self._compile_cuda(route, target), route, target)
+        elif target.ptx_of:
+            self._assemble(route, target)
         else:
-            code = self._compile_cuda(route, target)
+            self._write(load(self.root, "runtime.compiler").compile_triton(route, target), route, target)
+
+    def _write(self, code: Any, route: Any, target: Any, **more: int) -> None:
         path = self.path(route, target)
-        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(code.image)
+        if code.ptx:
+            path.with_suffix(".ptx").write_text(code.ptx)
         entry = {
             "file": f"objects/{target.name}/{path.name}",
             "sha256": hashlib.sha256(code.image).hexdigest(),
@@ -67,8 +83,20 @@ class Compiler:
             "shared": code.shared,
             "twin": target.name not in route.targets,
             "layout": [asdict(field) for field in code.layout],
+            **more,
         }
         path.with_suffix(".json").write_text(json.dumps(entry))
+
+    def _assemble(self, route: Any, target: Any) -> None:
+        ptx = (self.earlier or self.out) / target.ptx_of / f"{route.name}.ptx"
+        if not ptx.exists():
+            raise nvrtc.CompileError(f"{target.name} takes {target.ptx_of}'s PTX, which has no route {route.name}")
+        caps = route.max_registers, route.max_local_bytes
+        image, cap = ptxas.assemble(self.cuda / "bin" / "ptxas", ptx.read_text(), target.name, *caps)
+        entry = json.loads(ptx.with_suffix(".json").read_text())
+        layout = tuple(load(self.root, "runtime.abi").Field(**field) for field in entry["layout"])
+        launch = entry["entry"], entry["threads"], entry["shared"], layout
+        self._write(load(self.root, "runtime.route").CodeObject(image, *launch), route, target, max_registers=cap)
 
     def _compile_cuda(self, route: Any, target: Any) -> Any:
         source = route.source
@@ -151,8 +179,10 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     for name in ("operation", "target", "language"):
         parser.add_argument(name)
+    parser.add_argument("earlier", type=Path, nargs="?")
     given = parser.parse_args()
-    compiler = Compiler(given.root, given.cuda, Path(os.environ["out"]))  # noqa: SIM112 (Nix's name)
+    out = Path(os.environ["out"])  # noqa: SIM112 (Nix's name)
+    compiler = Compiler(given.root, given.cuda, out, earlier=given.earlier)
     compiler.out.mkdir()
     target = load(given.root, "runtime.targets").TARGETS[given.target]
     jobs = [

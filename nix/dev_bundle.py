@@ -95,16 +95,32 @@ def select(globs: list[str]) -> list[Any]:
     return [route for name, route in table.items() if any(fnmatch.fnmatch(name, glob) for glob in globs)]
 
 
-def compile_with(triton: str | None, compiler: Compiler, given: argparse.Namespace) -> list[str]:
-    """Compiles the targets of one Triton release (None: this environment's), and returns the failures."""
-    if triton is not None:
-        sys.path.insert(0, str(triton_release(triton)))
+def stages(names: list[str], routes: list[Any]) -> list[list[tuple[str, str]]]:
+    """The (route, target) pairs to compile, in groups that each need one toolchain and only earlier groups' PTX."""
     known = load(ROOT, "runtime.targets").TARGETS
-    targets = [known[name] for name in given.targets if OTHER_TRITON.get(name) == triton]
-    routes = select(given.routes)
-    jobs = [(route, target) for target in targets for route in routes if is_built_for(route, target.name)]
+    pairs = [(route, known[name]) for name in names for route in routes if is_built_for(route, name)]
+    sources = [
+        (route, known[target.ptx_of])
+        for route, target in pairs
+        if target.ptx_of and route.describe()["language"] == "triton" and is_built_for(route, target.ptx_of)
+    ]
+    groups: dict[object, dict[tuple[str, str], None]] = {}
+    for route, target in sources + pairs:
+        own_wheels = tuple(wheel["file"] for wheel in WHEELS if target.name in wheel.get("only_for", ()))
+        groups.setdefault((target.ptx_of, own_wheels), {})[route.name, target.name] = None
+    return [list(group) for group in groups.values()]
+
+
+def compile_stage(stage: list[tuple[str, str]], out: Path, processes: int) -> list[str]:
+    """Returns the failures. It may import another Triton than this environment's, so it needs a process of its own."""
+    first_target = stage[0][1]
+    if first_target in OTHER_TRITON:
+        sys.path.insert(0, str(triton_release(OTHER_TRITON[first_target])))
+    compiler = Compiler(ROOT, cuda_tools(first_target), out, CACHE / "nvrtc")
+    routes, targets = load(ROOT, "table").ROUTES, load(ROOT, "runtime.targets").TARGETS
+    jobs = [(routes[route], targets[target]) for route, target in stage]
     failed = []
-    for route, target, seconds, succeeded in compiler.compile_all(jobs, given.jobs):
+    for route, target, seconds, succeeded in compiler.compile_all(jobs, processes):
         outcome = "FAILED"
         if succeeded:
             path = compiler.path(route, target)
@@ -120,8 +136,8 @@ def versions() -> dict[str, str]:
     return {
         "python": platform.python_version(),
         "triton": metadata.version("triton"),
-        **{f"triton for {name}": version for name, version in OTHER_TRITON.items()},
-        **{wheel["name"]: wheel["version"] for wheel in CUDA_WHEELS},
+        **{wheel["name"]: wheel["version"] for wheel in CUDA_WHEELS if "only_for" not in wheel},
+        **{f"{wheel['name']} for {name}": wheel["version"] for wheel in WHEELS for name in wheel.get("only_for", ())},
     }
 
 
@@ -137,10 +153,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         compiled = Path(scratch, "compiled")
         failed = []
-        for triton in dict.fromkeys(OTHER_TRITON.get(name) for name in given.targets):
-            compiler = Compiler(ROOT, cuda_tools(), compiled, CACHE / "nvrtc")
+        for stage in stages(given.targets, routes):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                failed += fresh.submit(compile_with, triton, compiler, given).result()
+                failed += fresh.submit(compile_stage, stage, compiled, given.jobs).result()
         if failed:
             sys.exit(f"{given.out} is unchanged. Could not compile: {', '.join(failed)}")
         staged = Path(scratch, "bundle")

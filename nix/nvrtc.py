@@ -16,9 +16,8 @@ class CompileError(Exception):
 
 
 def options(target: str, defines: Mapping[str, Any]) -> list[str]:
-    architecture = target if target == "sm_80" or target.endswith("a") else f"{target}a"
     macros = [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
-    return [f"--gpu-architecture={architecture}", *FLAGS, *macros]
+    return [f"--gpu-architecture={target}", *FLAGS, *macros]
 
 
 def compile_cubin(libraries: Path, csrc: Path, file: str, flags: list[str]) -> tuple[bytes, str]:

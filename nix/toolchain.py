@@ -28,7 +28,10 @@ CONDA_KEPT = ("bin/python3.12", "bin/patchelf", "lib", "x86_64-conda-linux-gnu/s
 def read_lock() -> dict[str, Any]:
     systems = json.loads(LOCK.read_text())
     if SYSTEM not in systems:
-        raise SystemExit(f"the toolchain is locked for {', '.join(systems)}, and this machine is {SYSTEM}")
+        raise SystemExit(
+            f"the toolchain is locked for {', '.join(systems)}, and this machine is {SYSTEM}; "
+            "build there, and bring the file that `ssd-qualify export` writes"
+        )
     locked: dict[str, Any] = systems[SYSTEM]
     return locked
 

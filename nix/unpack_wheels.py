@@ -30,7 +30,8 @@ def unpack(wheels: Iterable[Path], out: Path) -> list[Path]:
 
 
 def main(loader: str, patchelf: str, *wheels: str) -> None:
-    for program in unpack(map(Path, wheels), Path(os.environ["out"])):  # noqa: SIM112 (Nix's name)
+    out = Path(os.environ["out"])  # noqa: SIM112 (Nix's name)
+    for program in unpack(map(Path, wheels), out):
         # They ask for /lib64's loader, which the sandbox lacks.
         subprocess.run([loader, patchelf, "--set-interpreter", loader, program], check=True)
 

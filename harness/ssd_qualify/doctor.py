@@ -20,7 +20,6 @@ from .run.worker import Fault, Worker
 from .text import dotted, first_line
 
 RUN = "run"
-_CUDA, _NVIDIA_DRIVER = 13, 580  # what the pinned compilers' code needs
 _PACKAGES = (  # the name, its oldest release, and what needs it
     ("kernels", (0, 19, 3), RUN),
     ("jsonschema", (4, 18), RUN),
@@ -137,12 +136,13 @@ def _interpreter() -> str:
 
 def _nvidia_driver() -> str:
     version, api = host.kernel_driver("cuda"), host.cuda_api()
-    advice = f"install NVIDIA's driver {_NVIDIA_DRIVER} or later"
+    oldest = min(host.NVIDIA_DRIVERS)
+    advice = f"install NVIDIA's driver {host.NVIDIA_DRIVERS[oldest]} or later"
     if api is None:
         raise Refusal(f"libcuda.so.1 cannot be loaded: {advice}, and start a container with `--gpus all`")
     found = f"NVIDIA {version or 'of an unknown version'}, for CUDA {dotted(api)}"
-    if api < (_CUDA,):
-        raise Refusal(f"{found}, is too old for the bundle's CUDA {_CUDA} code: {advice}")
+    if api < oldest:
+        raise Refusal(f"{found}, is too old for any bundle, which needs CUDA {dotted(oldest)}: {advice}")
     return found
 
 
@@ -163,14 +163,17 @@ def _bundle(path: Path, gpu: host.Gpu | None) -> str:
     with transfer.proven(path) as record:
         variants = read_variants(Path(record.store_path))
     if gpu:
-        return f"{path} is intact, and has code for this GPU ({host.target_of(gpu, variants)})"
+        target = host.target_of(gpu, variants)
+        if gpu.backend == "cuda":
+            host.require_driver(target, variants["cuda"].targets[target])
+        return f"{path} is intact, and has code for this GPU ({target})"
     return f"{path} is intact, with code for {', '.join(name for found in variants.values() for name in found.targets)}"
 
 
 def _nix() -> str:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise Refusal("the pinned compilers are for x86-64 Linux; build there, and bring an export")
     program = provenance.find_nix("nix")
     if program is None:
         raise Refusal("`make build` installs it, or see https://nixos.org/download; an export runs without it")
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise Refusal("the pinned compilers are for x86-64 Linux; build there, and bring an export")
     return program

@@ -9,10 +9,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .bundle import Json, Variant, torch_backend
+from .bundle import Json, Variant, oldest_cuda, torch_backend
 from .errors import Refusal
+from .text import dotted
 
 ROOT = Path("/")
+NVIDIA_DRIVERS: dict[tuple[int, ...], int] = {(12, 0): 525, (12, 8): 570, (13, 0): 580}  # the first for each CUDA
 _PCI_VENDORS = {"0x10de": "cuda", "0x1002": "rocm"}
 _PCI_CLASSES = ("0x03", "0x12")  # display controllers and processing accelerators
 _DRIVER_FILES = {"cuda": ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so.1"), "rocm": ("dev/kfd",)}
@@ -92,16 +94,26 @@ def release_of(*names: str) -> tuple[int, ...]:
 
 def target_of(gpu: Gpu, variants: dict[str, Variant]) -> str:
     """The target whose code this GPU loads. Every launch is later held to this answer."""
-    # All of compute capability 8 loads sm_80 code.
-    arch = "80" if gpu.architecture.startswith("8.") else gpu.architecture.replace(".", "")
-    for name, target in variants[gpu.backend].targets.items() if gpu.backend in variants else ():
-        if target["arch"] == arch:
-            return name
+    if variant := variants.get(gpu.backend):
+        for name, target in variant.targets.items():
+            if gpu.architecture in (target["arch"], *variant.capabilities(name)):
+                return name
     built = ", ".join(name for variant in variants.values() for name in variant.targets)
     raise Refusal(
         f"the bundle has no prebuilt code for {gpu.name} ({gpu.architecture}), only for {built}. Its routes would "
         "be compiled on first use (jit), which is never qualified; `nix build .#all` covers more GPUs"
     )
+
+
+def require_driver(name: str, target: Json) -> None:
+    """Refuses an NVIDIA driver that is too old for this target's code."""
+    api, needed = cuda_api(), oldest_cuda(target)
+    if api and api < needed:
+        driver = f"NVIDIA's driver {NVIDIA_DRIVERS[needed]} or later" if needed in NVIDIA_DRIVERS else "a newer one"
+        raise Refusal(
+            f"this host's driver, for CUDA {dotted(api)}, is too old for the bundle's {name} code, "
+            f"which needs CUDA {dotted(needed)}: install {driver}"
+        )
 
 
 def driver_of(gpu: Gpu) -> Json:

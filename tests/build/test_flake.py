@@ -3,9 +3,11 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from ssd_qualify.audit import read_code_object
 from tests.support.paths import ROOT
 
 PACKAGE = "torch-ext/ssd_kernels"
@@ -16,13 +18,14 @@ TINY = {
 import time
 from ..runtime.abi import Arg
 from ..runtime.route import CudaSource, Route, TritonSource
+from ..runtime.targets import NVIDIA
 VALUE, SHARED = 7, 0
 SOURCES = {
     "tiny.triton": TritonSource("tiny.fill_kernel", "fill", {"VALUE": VALUE}),
     "tiny.cuda": CudaSource("tiny/sm80/fill.cu", "fill", {"VALUE": VALUE}, 32, SHARED),
 }
 ARGS = (Arg("out", "*i64"),)
-ROUTES = [Route(name, ("tiny.fill",), {}, source, ARGS, ("sm_80",)) for name, source in SOURCES.items()]
+ROUTES = [Route(name, ("tiny.fill",), {}, source, ARGS, NVIDIA) for name, source in SOURCES.items()]
 """,
     f"{PACKAGE}/tiny/fill_kernel.py": """
 import triton
@@ -160,12 +163,37 @@ def test_a_checkout_builds_from_elsewhere_and_passes_the_flake_check_without_nix
 
 def test_all_takes_every_known_target(flake):
     targets = {name.split("-")[0] for name in steps(flake, "all") if "-" in name}
-    nvidia, cdna, rdna = "sm_80 sm_90a sm_100 sm_120", "gfx90a gfx942 gfx950", "gfx1030 gfx1100 gfx1201"
+    nvidia, cdna, rdna = "sm_80 sm_87 sm_90a sm_100 sm_110 sm_120", "gfx90a gfx942 gfx950", "gfx1030 gfx1100 gfx1201"
     assert targets == set(f"{nvidia} {cdna} {rdna}".split())
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("sm_90a", "sm_90a"), ("sm_90", "sm_90a"), ("sm_89", "sm_80"), ("gfx90a", "gfx90a")]
+)
+def test_one_target_is_a_package_by_its_name_or_that_of_a_gpu(flake, name, target):
+    assert {step.split("-")[0] for step in steps(flake, name) if "-" in step} == {target}
+    assert set(steps(flake, name).values()) - set(steps(flake, "all").values()) == {steps(flake, name)["1"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "target", "abi_version"), [("sm_87", "sm_87", 7), ("sm_103", "sm_100", 8), ("sm_110", "sm_110", 8)]
+)
+def test_a_target_alone_is_assembled_from_the_ptx_of_sm_80_for_its_whole_family(flake, name, target, abi_version):
+    done = nix(flake, "nix", "build", "--no-link", "--json", f"path:{flake}#{name}")
+    assert done.returncode == 0, done.stderr
+    objects = Path(json.loads(done.stdout)[0]["outputs"]["out"], "torch-cuda/objects")
+    assert [folder.name for folder in objects.iterdir()] == [target]
+    for language in ("triton", "cuda"):
+        read = read_code_object((objects / target / f"tiny.{language}.cubin").read_bytes(), "fill")
+        assert (read.target, read.abi_version, read.exclusive) == (target, abi_version, False)
+    inputs = nix(flake, "nix-store", "--query", "--references", steps(flake, name)[f"{target}-tiny-triton"]).stdout
+    assert steps(flake)["sm_80-tiny-triton"] in inputs and "-triton-3" not in inputs
 
 
 @pytest.mark.slow
 def test_a_rebuild_has_the_same_bits_until_a_timestamp_is_planted(flake):
+    edit(flake / "build.toml", '"8.0"', '"8.0", "12.0"')
     honest = nix(flake, ROOT / "scripts/reproduce", f"path:{flake}#default")
     assert honest.returncode == 0, honest.stderr
     edit(flake / PACKAGE / "tiny/routes.py", "= 7,", "= time.time_ns(),")

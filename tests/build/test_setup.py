@@ -66,6 +66,25 @@ def test_make_builds_from_a_copy_where_nix_cannot_read_the_checkout(tmp_path, na
     assert f"nix build '{flake}#default'".encode() in subprocess.check_output(command, cwd=checkout)
 
 
+@pytest.mark.parametrize(
+    ("words", "environment", "package", "emulated"),
+    [
+        (["TARGET=gfx942"], {}, "gfx942", "gfx942"),
+        ([], {"TARGET": "x86_64-linux-gnu"}, "default", "gfx1030 gfx942"),
+    ],
+)
+def test_make_builds_one_target_alone_when_its_command_line_names_one(tmp_path, words, environment, package, emulated):
+    command = ["make", "--dry-run", "--old-file=setup", "-f", ROOT / "Makefile", "emulate", *words]
+    printed = subprocess.check_output(command, cwd=tmp_path, env={"PATH": os.environ["PATH"], **environment}, text=True)
+    assert f"#{package}'" in printed and f"for target in {emulated};" in printed
+
+
+def test_an_arm_host_is_told_to_bring_an_export(monkeypatch):
+    monkeypatch.setitem(toolchain.read_lock.__globals__, "SYSTEM", "aarch64-linux")
+    with pytest.raises(SystemExit, match=r"aarch64-linux; build there, and bring .* `ssd-qualify export`"):
+        toolchain.read_lock()
+
+
 def test_an_update_of_the_lock_keeps_its_pins_and_never_goes_back(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "nix")
     allowed = runpy.run_path(str(ROOT / "nix/update_lock.py"))["allowed"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 from ssd_qualify import doctor, host
 from ssd_qualify.bundle import provenance
-from tests.support.harness import H100, MI300
+from tests.support.harness import H100, MI300, edit_json, register
 from tests.support.paths import ROOT
 
 HARNESS = ROOT / "harness"
@@ -63,11 +64,28 @@ def test_no_gpu_and_no_nix_are_reported_but_stop_nothing(examine):
     assert status == 0 and "qualifies nothing" in found["gpu"] and "an export runs without it" in found["nix"]
 
 
-@pytest.mark.parametrize(("cuda", "said"), [((13, 0), None), ((12, 8), "for CUDA 12.8, is too old"), (None, "libcuda")])
-def test_the_nvidia_driver_must_load_cuda_13_code(examine, cuda, said):
-    status, found = examine({"gpu": H100}, {"proc/driver/nvidia/version": "NVRM version: 570.86.15"}, cuda)
+@pytest.mark.parametrize(("cuda", "said"), [((12, 0), None), ((11, 8), "for CUDA 11.8, is too old"), (None, "libcuda")])
+def test_the_nvidia_driver_must_load_cuda_12_code(examine, cuda, said):
+    status, found = examine({"gpu": H100}, {"proc/driver/nvidia/version": "NVRM version: 520.61.05"}, cuda)
     assert status == bool(said)
-    assert said in found["driver"] and "580 or later" in found["driver"] if said else "driver" not in found
+    assert said in found["driver"] and "525 or later" in found["driver"] if said else "driver" not in found
+
+
+def test_a_bundle_whose_manifest_names_no_driver_needs_one_for_cuda_13(harness, examine):
+    edit_json(harness.entry / "torch-cuda/manifest.json", lambda manifest: manifest["targets"]["sm_90a"].pop("cuda"))
+    register(harness.entry)
+    said = "for CUDA 12.8, is too old for the bundle's sm_90a code, which needs CUDA 13.0: install NVIDIA's driver 580"
+    status, found = examine({"gpu": H100}, cuda=(12, 8))
+    assert status == 1 and said in found["bundle"]
+    harness.assert_refused(harness.run(), said)
+
+
+def test_an_arm_host_runs_an_export_and_is_told_to_build_elsewhere(harness, examine, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    status, found = examine({"gpu": H100}, cuda=(12, 4))
+    assert status == 0 and "build there, and bring an export" in found["nix"]
+    assert harness("export", harness.entry, "-o", "bundle.nar").status == 0
+    assert harness("run", "bundle.nar", "--suite", "quick", "--jobs", 1, "--target", "sm_90a").status == 0
 
 
 def test_an_amd_card_without_its_device_file_is_told_how_to_get_it(examine):

@@ -23,10 +23,10 @@ def abi(k):
     return k.runtime.abi
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_100", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_87", "sm_90a", "sm_100", "sm_110", "sm_120"])
 def test_tensor_maps_lie_where_the_locked_compiler_puts_them(k, abi, target, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(NIX)
-    nvrtc, tools = importlib.import_module("nvrtc"), importlib.import_module("dev_bundle").cuda_tools()
+    nvrtc, tools = importlib.import_module("nvrtc"), importlib.import_module("dev_bundle").cuda_tools(target)
     (tmp_path / "probe.cu").write_text(KERNEL)
     image, _ = nvrtc.compile_cubin(tools / "lib", tmp_path, "probe.cu", nvrtc.options(target, {}))
     arguments = abi.Arg("a", abi.TENSOR_MAP), abi.Arg("i", "i32"), abi.Arg("b", abi.TENSOR_MAP), abi.Arg("out", "*i64")

@@ -64,7 +64,7 @@ def test_arguments_are_packed_as_a_c_struct_with_appended_ones_zero(rt, seed):
 
 @pytest.mark.parametrize(
     ("capability", "name"),
-    [((8, 0), "sm_80"), ((8, 9), "sm_80"), ((9, 0), "sm_90a"), ((10, 0), "sm_100"), ((12, 1), "sm_121")],
+    [((8, 9), "sm_80"), ((9, 0), "sm_90a"), ((10, 7), "sm_100"), ((8, 8), "sm_88"), ((13, 0), "sm_130")],
 )
 def test_cuda_targets(rt, capability, name):
     assert rt.targets.cuda_target(*capability).name == name

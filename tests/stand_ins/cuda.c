@@ -8,12 +8,13 @@ struct launch {
   unsigned grid[3], threads, shared;
   char parameters[2048];
 } launches[64];
-int launch_count, launch_status;
+int launch_count, launch_status, driver_version = 13000;
 
 static __thread void *contexts[8];
 static __thread int depth;
 
 int cuInit(unsigned flags) { return 0; }
+int cuDriverGetVersion(int *version) { return *version = driver_version, 0; }
 int cuGetErrorString(int status, const char **text) { return *text = "launch failure", 0; }
 int cuDeviceGet(int *device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) { return *context = 0x7f0000000100 + device, 0; }
@@ -22,7 +23,10 @@ int cuCtxGetCurrent(void **context) { return *context = contexts[depth], 0; }
 int cuCtxGetDevice(int *device) { return contexts[depth] ? *device = (uintptr_t)contexts[depth] & 0xff, 0 : 201; }
 int cuCtxPushCurrent_v2(void *context) { return contexts[++depth] = context, 0; }
 int cuCtxPopCurrent_v2(void **context) { return *context = contexts[depth--], 0; }
-int cuLibraryLoadData(const void **library, const void *image) { return *library = image, 0; }
+// Before CUDA 13, ELF ABI version 8 is for Blackwell alone, whose number is in the second byte of the flags.
+int cuLibraryLoadData(const void **library, const unsigned char *image) {
+  return *library = image, driver_version < 13000 && image[8] >= 8 && image[49] < 100 ? 200 : 0;
+}
 int cuLibraryGetKernel(void **kernel, void *library, const char *name) { return *kernel = library, 0; }
 int cuKernelGetFunction(void **function, void *kernel) { return *function = kernel, contexts[depth] ? 0 : 201; }
 int cuKernelSetAttribute(int attribute, int value, void *kernel, int device) { return attribute != 8; }

@@ -8,7 +8,8 @@ class CodeObject:
     """`parameters` holds the (offset, size) of each argument that a launch must supply.
 
     A cubin does not count its spills; they show as `local_bytes`. `code` is an hsaco's machine code, one item
-    for each function, and is empty for a cubin, which nvdisasm reads whole.
+    for each function, and is empty for a cubin, which nvdisasm reads whole. `abi_version` is a cubin's ELF ABI
+    version. An `exclusive` cubin, such as sm_100a's, loads on that compute capability alone.
     """
 
     target: str
@@ -20,6 +21,8 @@ class CodeObject:
     warp_size: int
     spills: int | None = None
     scalar_spills: int | None = None
+    abi_version: int | None = None
+    exclusive: bool = False
     code: tuple[bytes, ...] = field(default=(), repr=False)
 
 

@@ -12,6 +12,7 @@ from .code_object import CodeObject
 _SIZED_FORMAT = 4
 _MAX_THREADS, _REQUIRED_THREADS, _FRAME_SIZE, _STACK_SIZE = 0x05, 0x10, 0x11, 0x12
 _PARAMETER, _LARGE_PARAMETER, _REGISTERS = 0x17, 0x45, 0x2F
+_EXCLUSIVE_RECORD = bytes([2, 0x09, 1])  # one byte, EICOMPAT_ATTR_CUDA_ACCELERATOR_TARGET, true
 # From sm_90 on, a kernel's shared section opens with what the driver reserves, which limits already leave out.
 _RESERVED_SHARED = 1024
 
@@ -25,6 +26,14 @@ def _records(file: ELFFile, section: str) -> Iterator[tuple[int, bytes]]:
         if form == _SIZED_FORMAT:
             yield attribute, data[at : at + size]
             at += size
+
+
+def _is_exclusive(file: ELFFile) -> bool:
+    """CUDA 12 says so in the header's flags, and CUDA 13 in a record of .nv.compat."""
+    if file["e_flags"] & (0x8 if file["e_ident"]["EI_ABIVERSION"] >= 8 else 0x800):
+        return True
+    section = file.get_section_by_name(".nv.compat")
+    return section is not None and elf.data(section).startswith(_EXCLUSIVE_RECORD)
 
 
 def read(file: ELFFile, entry: str) -> CodeObject:
@@ -42,7 +51,8 @@ def read(file: ELFFile, entry: str) -> CodeObject:
             parameters[ordinal] = (offset, bits >> 18 if attribute == _PARAMETER else bits & 0xFFFF)
         elif attribute in (_MAX_THREADS, _REQUIRED_THREADS):
             max_threads = math.prod(struct.unpack("<III", data))
-    arch = file["e_flags"] >> (8 if file["e_ident"]["EI_ABIVERSION"] >= 8 else 0) & 0xFF
+    abi_version = file["e_ident"]["EI_ABIVERSION"]
+    arch = file["e_flags"] >> (8 if abi_version >= 8 else 0) & 0xFF
     shared = file.get_section_by_name(f".nv.shared.{entry}")
     return CodeObject(
         target=f"sm_{arch}",
@@ -52,4 +62,6 @@ def read(file: ELFFile, entry: str) -> CodeObject:
         static_shared=max(0, shared["sh_size"] - (_RESERVED_SHARED if arch >= 90 else 0)) if shared else 0,
         max_threads=max_threads,
         warp_size=32,
+        abi_version=abi_version,
+        exclusive=_is_exclusive(file),
     )

@@ -70,7 +70,7 @@ def _audit_object(variant: Variant, route: Json, target: str, nvdisasm: str) -> 
     return {
         **entry,
         "status": "fail" if problems else "pass",
-        **{key: getattr(read, key) for key in ("registers", "spills", "scalar_spills", "local_bytes")},
+        **{key: getattr(read, key) for key in ("registers", "spills", "scalar_spills", "local_bytes", "abi_version")},
         "shared": code["shared"] + read.static_shared,
         "shared_limit": variant.targets[target]["shared_limit"],
         "parameters": len(read.parameters),

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from ..bundle import Json
+from ..bundle import Json, oldest_cuda
+from ..text import dotted
 from .code_object import CodeObject, Instructions
 
 
@@ -22,10 +23,30 @@ def layout_problems(code: Json, parameters: Sequence[Sequence[int]]) -> list[str
 
 
 def cap_problems(route: Json, code: Json, registers: int, local_bytes: int) -> list[str]:
-    """A twin's tiles were chosen for another GPU, so its resources are only recorded."""
-    used = {"registers": (registers, route["max_registers"]), "local bytes": (local_bytes, route["max_local_bytes"])}
+    """A twin's tiles were chosen for another GPU, so its resources are only recorded.
+
+    Code that was assembled from another target's PTX has its own cap on registers. nix/ptxas.py sets it.
+    """
+    max_registers = code.get("max_registers", route["max_registers"])
+    used = {"registers": (registers, max_registers), "local bytes": (local_bytes, route["max_local_bytes"])}
     over = [f"it uses {count} {what}, above its cap of {cap}" for what, (count, cap) in used.items() if count > cap]
     return [] if code["twin"] else over
+
+
+def loading_problems(target: Json, read: CodeObject) -> list[str]:
+    """Why a GPU or a driver that the manifest names would refuse this cubin."""
+    if read.abi_version is None:
+        return []
+    cuda, gpus = oldest_cuda(target), target.get("capabilities", ())
+    # Version 8 came with Blackwell in CUDA 12.8, and reached older architectures in 13.0.
+    newest = 8 if cuda >= ((12, 8) if int(read.target.removeprefix("sm_")) >= 100 else (13, 0)) else 7
+    rules = {
+        f"it has ELF ABI version {read.abi_version}, and a driver for CUDA {dotted(cuda)} reads up to {newest}": (
+            read.abi_version > newest
+        ),
+        f"it is {read.target}a code, but must load on {', '.join(gpus)}": read.exclusive and len(gpus) > 1,
+    }
+    return [text for text, broken in rules.items() if broken]
 
 
 def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: Instructions) -> list[str]:
@@ -54,6 +75,7 @@ def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: In
     }
     return [
         *(text for text, broken in rules.items() if broken),
+        *loading_problems(target, read),
         *layout_problems(code, read.parameters),
         *cap_problems(route, code, read.registers, read.local_bytes),
     ]

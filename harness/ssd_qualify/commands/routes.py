@@ -2,29 +2,42 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ..bundle import Json, all_routes, read_variants
+from ..bundle import Json, Variant, all_routes, oldest_cuda, read_variants
 from ..errors import PASSED, Refusal
-from ..text import table
+from ..text import dotted, table
 from . import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_bundle(parser)
     options.add_report(parser)
-    parser.add_argument("--target", type=str.lower, metavar="NAME", help="only the routes built for it")
+    text = "only the routes built for this target, or for the one that a GPU such as sm_89 loads"
+    parser.add_argument("--target", type=str.lower, metavar="NAME", help=text)
 
 
 def execute(given: Namespace) -> int:
     variants = read_variants(given.bundle)
-    routes = list(all_routes(variants).values())
+    routes, heading = list(all_routes(variants).values()), ""
     if given.target is not None:
-        targets = {name: variant.spellings(name) for variant in variants.values() for name in variant.targets}
-        target = next((name for name, spellings in targets.items() if given.target in spellings), None)
-        if target is None:
-            raise Refusal(f"the bundle has no target {given.target!r}, only {', '.join(targets)}")
-        routes = [route for route in routes if target in route["objects"]]
-    options.show_report(given, routes, _describe)
+        variant, target = _find(variants, given.target)
+        routes, heading = [route for route in routes if target in route["objects"]], _heading(variant, target)
+    options.show_report(given, routes, lambda shown: heading + _describe(shown))
     return PASSED
+
+
+def _find(variants: dict[str, Variant], wanted: str) -> tuple[Variant, str]:
+    built = [(variant, name) for variant in variants.values() for name in variant.targets]
+    for variant, name in built:
+        if wanted in variant.spellings(name):
+            return variant, name
+    raise Refusal(f"the bundle has no target {wanted!r}, only {', '.join(name for _, name in built)}")
+
+
+def _heading(variant: Variant, target: str) -> str:
+    if variant.backend != "cuda":
+        return ""
+    gpus, cuda = ", ".join(variant.capabilities(target)), dotted(oldest_cuda(variant.targets[target]))
+    return f"{target} code loads on compute capability {gpus}, with a driver for CUDA {cuda} or later.\n\n"
 
 
 def _describe(routes: list[Json]) -> str:

@@ -132,6 +132,8 @@ def _require_device(request: Request, gpu: host.Gpu | None, target: str, variant
         raise Refusal(f"--target is {request.target}, but {gpu.name} runs {target}")
     if request.exact_cc not in (None, gpu.architecture):
         raise Refusal(f"--exact-cc is {request.exact_cc}, but {gpu.name} is {gpu.architecture}")
+    if gpu.backend == "cuda":
+        host.require_driver(target, variants["cuda"].targets[target])
 
 
 def _narrowed(cases: list[Case], request: Request, suite: str, target: str) -> list[Case]:

@@ -1,6 +1,8 @@
 """The audit: it passes the built bundle, agrees with NVIDIA's tools, and fails what it should."""
 
+import dataclasses
 import hashlib
+import importlib
 import json
 import os
 import random
@@ -13,7 +15,8 @@ import elftools
 import msgpack
 import pytest
 
-from ssd_qualify.audit import elf, read_code_object, sass
+from ssd_qualify.audit import elf, read_code_object, rules, sass
+from ssd_qualify.audit.code_object import Instructions
 from ssd_qualify.errors import Refusal
 from ssd_qualify.run import sanitizer
 from tests.support.harness import edit_json
@@ -101,6 +104,46 @@ def test_stray_code_and_code_with_atomics_for_another_gpu_fail(harness, tmp_path
     assert ending.status == 1
     for said in ("is code for sm_80", "1 floating-point atomics", "no matrix instruction", "in no route"):
         assert said in ending.out
+
+
+@pytest.mark.parametrize(
+    ("compiler_of", "arch", "target", "said"),
+    [
+        ("sm_110", "sm_90a", "sm_90a", ["it has ELF ABI version 8, and a driver for CUDA 12.0 reads up to 7"]),
+        ("sm_110", "sm_80", "sm_80", ["it has ELF ABI version 8, and a driver for CUDA 12.0 reads up to 7"]),
+        ("sm_90a", "sm_90a", "sm_90a", []),
+        ("sm_100", "sm_100f", "sm_100", []),
+        ("sm_100", "sm_100a", "sm_100", ["it is sm_100a code, but must load on 10.0, 10.3, 10.7"]),
+        ("sm_110", "sm_120a", "sm_120", ["it is sm_120a code, but must load on 12.0, 12.1"]),
+    ],
+)
+def test_code_that_a_named_driver_or_gpu_would_refuse_fails(
+    variants, tmp_path, monkeypatch, compiler_of, arch, target, said
+):
+    monkeypatch.syspath_prepend(ROOT / "nix")
+    ptxas = importlib.import_module("dev_bundle").cuda_tools(compiler_of) / "bin/ptxas"
+    (tmp_path / "k.ptx").write_text(sanitizer.control_source("k"))
+    subprocess.run([ptxas, f"-arch={arch}", "k.ptx", "-o", "k.cubin"], cwd=tmp_path, check=True)
+    read = read_code_object((tmp_path / "k.cubin").read_bytes(), "k")
+    assert rules.loading_problems(variants["cuda"].targets[target], read) == said
+
+
+def test_a_cubin_of_cuda_13_fails_the_audit_unless_the_manifest_asks_for_that_driver(harness):
+    code = harness.variants["cuda"].routes[harness.routes[0]]["objects"]["sm_90a"]
+    read = dataclasses.replace(read_code_object(harness.variants["cuda"].read_code(code), code["entry"]), abi_version=8)
+    arguments = harness.variants["cuda"].routes[harness.routes[0]], code
+    counts = Instructions(total=1, matrix=1)
+    target = harness.variants["cuda"].targets["sm_90a"]
+    assert ["ELF ABI version 8" in text for text in rules.problems(*arguments, target, read, counts)] == [True]
+    assert rules.problems(*arguments, {**target, "cuda": "13.0"}, read, counts) == []
+
+
+def test_only_code_from_another_targets_ptx_has_its_own_cap_at_most_a_third_higher(variants):
+    for variant in variants.values():
+        for route in variant.routes.values():
+            for target, code in route["objects"].items():
+                most = route["max_registers"] * 4 // 3 if variant.targets[target]["ptx_of"] else route["max_registers"]
+                assert code.get("max_registers", 0) <= most, (route["name"], target)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])

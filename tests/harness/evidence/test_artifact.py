@@ -10,7 +10,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from ssd_qualify import outputs
+from ssd_qualify import host, outputs
+from ssd_qualify.bundle import Variant
 from ssd_qualify.checks import CHECKS
 from ssd_qualify.errors import Refusal
 from ssd_qualify.evidence import artifact
@@ -138,12 +139,42 @@ def test_routes_lists_the_table(harness):
     harness.assert_refused(harness("routes", harness.entry, "--target", "sm_9"), "has no target")
 
 
+@pytest.mark.parametrize(
+    ("gpu", "capability", "target", "cuda"),
+    [
+        ("sm_89", "8.9", "sm_80", "12.0"),
+        ("8.7", "8.7", "sm_87", "12.0"),
+        ("SM_103", "10.3", "sm_100", "12.8"),
+        ("sm_110", "11.0", "sm_110", "13.0"),
+        ("cuda:121", "12.1", "sm_120", "12.8"),
+    ],
+)
+def test_routes_and_run_know_what_a_gpu_loads(harness, bundle_path, variants, gpu, capability, target, cuda):
+    heading = harness("routes", bundle_path, "--target", gpu).out.splitlines()[0]
+    assert heading.startswith(f"{target} code loads on") and capability in heading and f"CUDA {cuda}" in heading
+    listed = json.loads(harness("routes", bundle_path, "--target", gpu, "--report", "json").out)
+    assert [route["name"] for route in listed] == [route["name"] for route in variants["cuda"].routes_on(target)]
+    assert host.target_of(host.Gpu("cuda", gpu, capability, 1, 1), variants) == target
+
+
+def test_a_manifest_that_lists_no_capabilities_serves_its_own_and_sm_80_the_desktops():
+    targets = {f"sm_{arch}": {"arch": arch} for arch in ("80", "100")}
+    variants = {"cuda": Variant(Path(), "cuda", {"targets": targets})}
+    for capability, target in {"8.9": "sm_80", "10.0": "sm_100"}.items():
+        assert host.target_of(host.Gpu("cuda", "GPU", capability, 1, 1), variants) == target
+    for capability in ("8.7", "10.3"):
+        with pytest.raises(Refusal, match="no prebuilt code"):
+            host.target_of(host.Gpu("cuda", "GPU", capability, 1, 1), variants)
+
+
 @pytest.mark.parametrize("command", ["routes", "audit", "run", "export"])
 @pytest.mark.parametrize(
     "damage",
     [
         lambda manifest: manifest.update(routes=[]),
         lambda manifest: manifest["targets"].update(sm_90a=None),
+        lambda manifest: manifest["targets"]["sm_90a"].update(cuda="twelve"),
+        lambda manifest: manifest["targets"]["sm_90a"].update(capabilities=9.0),
         lambda manifest: manifest["routes"].update(new={}),
         lambda manifest: next(iter(manifest["routes"].values()))["objects"]["sm_90a"].pop("sha256"),
     ],

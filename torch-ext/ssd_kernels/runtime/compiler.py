@@ -57,4 +57,5 @@ def compile_triton(route: Route, target: Target) -> CodeObject:
         threads=metadata.num_warps * target.warp_size,
         shared=metadata.shared,
         layout=layout([*route.args, *scratch], target),
+        ptx=kernel.asm["ptx"] if is_cuda else "",
     )

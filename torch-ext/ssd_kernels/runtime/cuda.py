@@ -10,11 +10,14 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_
 from typing import Any
 
 from .route import CodeObject
+from .targets import Target
 
 _INVALID_VALUE = 1
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 _LOCAL_SIZE_BYTES, _NUM_REGS, _MAX_DYNAMIC_SHARED = 3, 4, 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_ELF_ABI_VERSION = 8  # its place in a cubin
+_FIRST_DRIVERS = {"12.0": 525, "12.8": 570, "13.0": 580}
 _Extra: Any = c_char_p * 5  # takes an address, or a bytes object with no copy
 _Device: Any = c_int * 1
 
@@ -23,6 +26,7 @@ _Device: Any = c_int * 1
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("libcuda.so.1")
     _check(library, "cuInit", library.cuInit(0))
+    _require_cuda(library, "12.0", "ssd-kernels")  # for cuLibraryLoadData and tensor maps
     return library
 
 
@@ -36,6 +40,21 @@ def _check(library: ctypes.CDLL, call: str, status: int) -> None:
 def _call(name: str, *arguments: Any) -> None:
     library = _library()
     _check(library, name, getattr(library, name)(*arguments))
+
+
+def require_driver(target: Target) -> None:
+    _require_cuda(_library(), target.cuda, f"ssd-kernels' code for {target.name}")
+
+
+def _require_cuda(library: ctypes.CDLL, needed: str, subject: str, other_remedy: str = "") -> None:
+    version = c_int()
+    _check(library, "cuDriverGetVersion", library.cuDriverGetVersion(byref(version)))
+    major, minor = version.value // 1000, version.value % 1000 // 10
+    if (major, minor) < tuple(map(int, needed.split("."))):
+        raise RuntimeError(
+            f"{subject} needs a driver for CUDA {needed} or later, and this one is for CUDA {major}.{minor}; "
+            f"install NVIDIA's driver {_FIRST_DRIVERS[needed]} or later{other_remedy}"
+        )
 
 
 @functools.cache
@@ -99,12 +118,22 @@ class CudaFunction:
         self._block = code.threads, 1, 1, code.shared
         self._size = c_size_t(code.layout[-1].offset + code.layout[-1].size)
         self._idle: list[tuple[Any, Any, Any]] = []
-        self._handle, loaded = c_void_p(), c_void_p()
-        with _entered(index):
-            _call("cuLibraryLoadData", byref(loaded), code.image, None, None, 0, None, None, 0)
-            _call("cuLibraryGetKernel", byref(self._handle), loaded, code.entry.encode())
-            _call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED, code.shared, self._handle, self._device)
-            self._function()  # the driver loads lazily, and an image that it refuses should fail here
+        self._handle = c_void_p()
+        try:
+            with _entered(index):
+                self._load(code)
+        except RuntimeError:
+            # Compiled on first use, the code is that of Triton's own ptxas, which may be newer than the driver.
+            if code.ptx and code.image[_ELF_ABI_VERSION] >= 8:
+                _require_cuda(self._library, "13.0", "this Triton's code", ", or load a bundle built for this GPU")
+            raise
+
+    def _load(self, code: CodeObject) -> None:
+        loaded = c_void_p()
+        _call("cuLibraryLoadData", byref(loaded), code.image, None, None, 0, None, None, 0)
+        _call("cuLibraryGetKernel", byref(self._handle), loaded, code.entry.encode())
+        _call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED, code.shared, self._handle, self._device)
+        self._function()  # the driver loads lazily, and an image that it refuses should fail here
 
     def _function(self) -> c_void_p:
         """The kernel in the current context."""

@@ -15,7 +15,7 @@ import torch
 
 from . import abi, dry_run, manifest, modes
 from .compiler import compile_triton
-from .cuda import CudaFunction
+from .cuda import CudaFunction, require_driver
 from .device import Device
 from .hip import HipFunction
 from .interpreter import interpret
@@ -56,6 +56,8 @@ class Kernel:
     def __init__(self, route: Route, device: Device) -> None:
         assert device.target is not None
         if device.origin == "prebuilt":
+            if device.target.backend == "cuda":
+                require_driver(device.target)
             code = manifest.read_code_object(route.name, device.target.name)
         else:
             _warn_of_jit(device.target)

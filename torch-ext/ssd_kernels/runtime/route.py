@@ -100,3 +100,4 @@ class CodeObject:
     threads: int
     shared: int
     layout: tuple[Field, ...]
+    ptx: str = ""  # that Triton assembled it from

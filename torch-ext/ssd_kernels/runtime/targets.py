@@ -19,20 +19,33 @@ class Target:
     # The first offset in the parameter buffer at which a TMA tensor map may lie. A map is aligned in the constant bank,
     # where the parameters start at 0x160 on sm_80, 0x210 on sm_90, and 0x380 from sm_100 on.
     tensor_map_offset: int = 0
+    capabilities: tuple[str, ...] = ()  # the compute capabilities that load its code
+    cuda: str = ""  # the oldest release of CUDA whose driver loads its prebuilt code
+    ptx_of: str = ""  # the target from whose PTX the build assembles its Triton routes, if not from their own
 
     @property
     def triton_target(self) -> str:
         return f"{'cuda' if self.backend == 'cuda' else 'hip'}:{self.arch}"
 
 
+def _nvidia(name: str, capabilities: str, shared_kib: int, cuda: str, map_offset: int = 0, ptx_of: str = "") -> Target:
+    arch = name.removeprefix("sm_").removesuffix("a")
+    return Target(name, "cuda", arch, 32, shared_kib * KIB, True, map_offset, tuple(capabilities.split()), cuda, ptx_of)
+
+
+# nix/bundle.nix reads each row's name, capabilities and `ptx_of` from its line.
 TARGETS = {
     target.name: target
     for target in (
-        # sm_86 and sm_89 load sm_80 code and have less shared memory than an A100.
-        Target("sm_80", "cuda", "80", 32, 99 * KIB, True, tensor_map_offset=32),
-        Target("sm_90a", "cuda", "90", 32, 227 * KIB, True, tensor_map_offset=48),
-        Target("sm_100", "cuda", "100", 32, 227 * KIB, True),
-        Target("sm_120", "cuda", "120", 32, 99 * KIB, True),
+        # sm_86 and sm_89 have less shared memory than an A100.
+        _nvidia("sm_80", "8.0 8.6 8.9", 99, cuda="12.0", map_offset=32),
+        # Jetson's GPUs, Orin here and Thor as sm_110, load no other architecture's code.
+        _nvidia("sm_87", "8.7", 163, cuda="12.0", map_offset=32, ptx_of="sm_80"),
+        _nvidia("sm_90a", "9.0", 227, cuda="12.0", map_offset=48),
+        # Triton would compile for sm_100a and sm_120a, which no other member of either family loads.
+        _nvidia("sm_100", "10.0 10.3 10.7", 227, cuda="12.8", ptx_of="sm_80"),
+        _nvidia("sm_110", "11.0", 227, cuda="13.0", ptx_of="sm_80"),
+        _nvidia("sm_120", "12.0 12.1", 99, cuda="12.8", ptx_of="sm_80"),
         Target("gfx90a", "rocm", "gfx90a", 64, 64 * KIB, True),
         Target("gfx942", "rocm", "gfx942", 64, 64 * KIB, True),
         Target("gfx950", "rocm", "gfx950", 64, 160 * KIB, True),
@@ -43,8 +56,8 @@ TARGETS = {
 }
 
 HOPPER = ("sm_90a",)
-NVIDIA = ("sm_80", "sm_90a", "sm_100", "sm_120")
-NVIDIA_BUT_HOPPER = ("sm_80", "sm_100", "sm_120")
+NVIDIA = tuple(name for name, target in TARGETS.items() if target.backend == "cuda")
+NVIDIA_BUT_HOPPER = tuple(name for name in NVIDIA if name not in HOPPER)
 CDNA = ("gfx90a", "gfx942", "gfx950")
 RDNA2 = ("gfx1030",)
 RDNA_WMMA = ("gfx1100", "gfx1201")
@@ -57,11 +70,10 @@ def cuda_target(major: int, minor: int) -> Target:
     """The target whose code a GPU of this compute capability loads, or a new one to compile for."""
     if major < 8:
         raise ValueError(f"this GPU has compute capability {major}.{minor}; ssd-kernels needs 8.0 or later")
-    arch = "80" if major == 8 else f"{major}{minor}"
-    for name in NVIDIA:
-        if TARGETS[name].arch == arch:
-            return TARGETS[name]
-    return replace(TARGETS["sm_120"], name=f"sm_{arch}", arch=arch)
+    for target in TARGETS.values():
+        if f"{major}.{minor}" in target.capabilities:
+            return target
+    return _nvidia(f"sm_{major}{minor}", f"{major}.{minor}", 99, cuda="12.0", map_offset=32 if major == 8 else 0)
 
 
 def rocm_target(architecture: str) -> Target:
