@@ -10,7 +10,7 @@ NIX := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/with-nix
 IN_GIT := $(shell test -e .git && git rev-parse 2>/dev/null && pwd -P | LC_ALL=C grep -x '[A-Za-z0-9/._-]*')
 FLAKE := $(if $(IN_GIT),.,path:./build/flake)
 
-.PHONY: qualify emulate test quick lint check reproduce build prefetch lock llvm setup
+.PHONY: qualify emulate test quick lint check reproduce build prefetch lock llvm mamba-ssm setup
 
 qualify: build
 	$(BIN)/ssd-qualify run $(ARGS)
@@ -18,10 +18,10 @@ qualify: build
 emulate: build llvm
 	for target in $(AMD); do $(BIN)/ssd-qualify run --suite emulator --target $$target $(ARGS) || exit; done
 
-test: build llvm
+test: build llvm mamba-ssm
 	$(NIX) $(BIN)/pytest $(ARGS)
 
-quick: build llvm
+quick: build llvm mamba-ssm
 	OMP_NUM_THREADS=1 $(NIX) $(BIN)/pytest --quick --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: setup
@@ -51,6 +51,14 @@ lock: setup
 
 llvm: setup
 	$(BIN)/python nix/llvm.py $(BIN)
+
+# Only its Python, and off the import path, so that it changes no other test. With this variable, its absence fails.
+test quick: export SSD_KERNELS_MAMBA_SSM := .venv/mamba-ssm
+mamba-ssm: .venv/mamba-ssm/mamba_ssm
+
+.venv/mamba-ssm/mamba_ssm: | setup
+	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(BIN)/python -m pip install --quiet --no-deps \
+		--no-build-isolation --target $(@D) mamba-ssm==2.3.2.post1
 
 setup: .venv/ready
 

@@ -9,6 +9,7 @@ from .explanation import explain
 from .gemm.api import batched_gemm, gemm, grouped_gemm, linear
 from .gemm.torch_override import override_torch
 from .inspection import force_route, inspect_route, override_route, routes
+from .integrations.mamba_ssm import patch_mamba_ssm, unpatch_mamba_ssm
 from .integrations.transformers import switch, switch_back
 from .mixer.api import mamba_split_conv1d_scan_combined
 from .norm.api import layernorm_fn, rmsnorm_fn
@@ -49,6 +50,7 @@ __all__ = [
     "mamba_split_conv1d_scan_combined",
     "override_route",
     "override_torch",
+    "patch_mamba_ssm",
     "record_launches",
     "rms_norm_fn",
     "rmsnorm_fn",
@@ -60,4 +62,5 @@ __all__ = [
     "switch",
     "switch_back",
     "token_logprobs",
+    "unpatch_mamba_ssm",
 ]
