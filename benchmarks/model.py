@@ -82,7 +82,7 @@ def on_peer(k: Any, call: Call) -> Call:
         "mamba2_selective_state_update": peer.state_update(),
         "mamba2_split_conv1d_scan_combined": peer.module("ssd_combined").mamba_split_conv1d_scan_combined,
     }
-    patched = mock.patch.multiple(modeling(), **{name: taking_its_own(each) for name, each in functions.items()})
+    patched = mock.patch.dict(vars(modeling()), {name: taking_its_own(each) for name, each in functions.items()})
 
     def run() -> Any:
         with patched:

@@ -31,6 +31,8 @@ SLOTS.update(norm="norm.forward", norm_backward="norm_backward.rows")
 SLOTS.update(residual_norm="residual_norm.forward", residual_norm_backward="residual_norm_backward.rows")
 SLOTS.update(varlen_states="varlen_states.gather")
 SLOTS.update(attention="attention.forward", attention_backward="attention_backward.keys")
+SLOTS.update(rowwise="rowwise.reduction", rowwise_backward="rowwise_backward.combination")
+SLOTS.update(gemm_backward="gemm_backward.groups")
 SLOTS.update(state_update="state_update.token", stream="stream.plan")
 
 

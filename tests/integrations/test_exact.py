@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 import weakref
 from types import SimpleNamespace
 
@@ -219,6 +220,16 @@ def test_a_module_that_cannot_be_exact_is_named_and_nothing_changes(cpu, message
     assert [type(module) for module in model.modules()] == classes
 
 
+def test_generation_warns_of_a_module_that_came_later(cpu):
+    model, batch = exact(cpu), prompts(CPU, (4,))
+    model.lm_head = torch.nn.Linear(*model.lm_head.weight.shape[::-1])
+    with pytest.warns(UserWarning, match=r"model\.lm_head was added after"):
+        generate(model, *batch)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* was added after")
+        assert MODES["alone"](cpu.switch(model, exact=True)) == 0
+
+
 def test_only_a_whole_model_can_be_exact(cpu):
     with pytest.raises(ValueError, match="only a whole model"):
         cpu.switch(whole_model("bamba", CPU).model.layers[0], exact=True)
@@ -229,6 +240,9 @@ def test_it_lasts_through_copies_and_is_undone(cpu):
     model = cpu.switch(cpu.switch(copy.deepcopy(plain)), exact=True)
     wanted = train_logits(model, tokens)
     assert list(model.state_dict()) == list(plain.state_dict())
+    assert not any(
+        hasattr(type(module), "kernel_layer_name") for module in model.modules() if "Norm" in str(type(module))
+    )
     if hasattr(model, "reset_kernels"):  # this kernelizes with an empty mapping
         model.reset_kernels()
     for other in (model, copy.deepcopy(model)):

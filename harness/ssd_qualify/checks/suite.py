@@ -13,7 +13,7 @@ from .cases import PRECISIONS, SUITES, Check, Options, Route, Scope
 from .formats import FLOATS
 from .trial import Failure, Skipped, Trial
 
-_PLANS = ("scan", "gemm", "conv", "norm", "state_update", "stream")  # the folders that have a plan.py
+_PLANS: tuple[str, ...] = ("scan", "gemm", "conv", "norm", "state_update", "stream")  # folders with a plan.py
 _PLANS += ("residual_norm", "varlen_states", "attention")
 _PLANS += ("rowwise", "gemm_backward")
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -92,7 +93,7 @@ def reduce_backward(call: Reduction, dy: torch.Tensor) -> list[torch.Tensor]:
     return [out]
 
 
-def _blocks(call: Reduction, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+def _blocks(call: Reduction, *others: torch.Tensor) -> Iterator[tuple[Any, ...]]:
     """Some rows of x in float32, of the tokens as a column or None, and of the others."""
     x, matrices = as_matrix(call.x), [as_matrix(other) for other in others]
     tokens, height = (

@@ -46,7 +46,7 @@ class Groups(Subject[Spec]):
 
     def invoke(self) -> Tensors:
         given, options = self.tensors, {"op": self.spec.op, "alpha": self.spec.alpha}
-        leaves = {name: given[name].detach().requires_grad_() for name in ("b", "bias") if name in given}
+        leaves: Tensors = {name: given[name].detach().requires_grad_() for name in ("b", "bias") if name in given}
         out = self.trial.bundle.grouped_gemm(given["a"], row_counts=given["row_counts"], **leaves, **options)
         results = with_gradients({"out": out}, leaves, {"out": given["dy"]})
         return {name: tensor for name, tensor in results.items() if name != "out"}
@@ -84,12 +84,12 @@ class RandomGroups(OfSubject):
     subject: Groups
 
     def draw(self, dice: Dice) -> None:
-        rows = dice.extent(dice.sized(40, 500, 4000))
+        rows, most = dice.extent(dice.sized(40, 500, 4000)), dice.sized(20, 300, 1200)
         counts = [
             end - start for start, end in itertools.pairwise(dice.offsets(rows, dice.randint(1, dice.sized(3, 9, 9))))
         ]
         self.spec = Spec(
-            *(dice.dtype, counts, rows, *(dice.extent(dice.sized(20, 300, 1200)) for _ in "kn")),
+            *(dice.dtype, counts, rows, dice.extent(most), dice.extent(most)),
             *(dice.choice(("nn", "nt")), dice.flip(), dice.choice((1.0, -0.5)), dice.index()),
         )
         self.take(Groups.draw(self.trial, vars(self.spec)))

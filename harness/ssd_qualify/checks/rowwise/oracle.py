@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -37,8 +38,8 @@ def _depth(width: int) -> float:
 def activation(given: Tensors, name: str) -> Expectations:
     """A step between 0 and 1 has an absolute error of a few U, which each factor of x magnifies."""
     exact = differentiated(lambda x, value=1.0: ACTIVATIONS[name](x) * value, given)
-    x, value, dy = (given[key].abs() if key in given else 1.0 for key in ("x", "value", "dy"))
-    of_f = 8 * U * {"sigmoid": 1.0, "relu2": x * x}.get(name, x)
+    x, value, dy = (given[key].abs() if key in given else given["x"].new_ones(()) for key in ("x", "value", "dy"))
+    of_f = 8 * U * x ** {"sigmoid": 0, "relu2": 2}.get(name, 1)
     of_slope = 16 * U * (1 + x + (x**3 / 4 if name == "gelu_tanh" else 0))
     return exact, {"out": of_f * value, "dx": of_slope * value * dy, "dvalue": of_f * dy}
 
@@ -81,5 +82,9 @@ def combination(given: Tensors) -> Expectations:
     rows, outputs = given["rows"], given["outputs"]
     sizes = differentiated(function, {name: t.abs() if t.is_floating_point() else t for name, t in given.items()})
     uses = outputs.new_ones(len(outputs) + 1).index_add_(0, rows.flatten() + 1, outputs.new_ones(rows.numel()))
-    depths = {"out": rows.shape[1] + 1, "doutputs": uses[1:, None], "dweights": _depth(outputs.shape[1])}
+    depths: dict[str, Any] = {
+        "out": rows.shape[1] + 1,
+        "doutputs": uses[1:, None],
+        "dweights": _depth(outputs.shape[1]),
+    }
     return differentiated(function, given), {name: depths[name] * U * size for name, size in sizes.items()}

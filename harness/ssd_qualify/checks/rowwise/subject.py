@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -36,7 +37,7 @@ class Spec:
 
 
 class Rowwise(Subject[Spec]):
-    BATCHED = ("x", "value", "tokens", "dy", "out", "dx", "dvalue")
+    BATCHED: ClassVar[tuple[str, ...]] = ("x", "value", "tokens", "dy", "out", "dx", "dvalue")
 
     @classmethod
     def draw(cls, trial: Trial, described: Params) -> Rowwise:

@@ -113,7 +113,7 @@ def adopted(cache: Any) -> ExactCache:
     if any(isinstance(each, torch.Tensor) and each.is_floating_point() and each.numel() for each in held):
         raise ValueError("the cache was filled by a model that was not exact; start from an empty one")
     is_recording = any(getattr(layer, "record_past", False) for layer in cache.layers)
-    cache.__class__, cache.contents = _joined(type(cache)), Contents()
+    cache.__class__, cache.contents = _joined(cache.__class__), Contents()
     if is_recording:
         cache.activate_past_recording()
     return cache  # type: ignore[no-any-return]

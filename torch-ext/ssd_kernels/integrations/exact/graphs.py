@@ -25,6 +25,8 @@ def run(graphs: dict[Hashable, Any], key: Hashable, step: Step, inputs: Inputs, 
 
 
 class _Graph:
+    _graph: Any
+
     def __init__(self, step: Step, inputs: Inputs, weights: Iterable[torch.Tensor], sibling: _Graph | None) -> None:
         self._weights = [
             weight.detach() for weight in weights

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +80,7 @@ class _Pass:
             raise ValueError(f"{name} has shape {tuple(tokens.shape)}, but must hold a (batch, length) of tokens")
         device = model.get_input_embeddings().weight.device
         self.inputs[name], self.batch = tokens.to(device), Batch(tokens.shape[0], tokens.shape[1], device)
-        self.cache = next((adopted(given[name]) for name in _CACHE_NAMES if given.get(name) is not None), None)
+        self.cache: Any = next((adopted(given[name]) for name in _CACHE_NAMES if given.get(name) is not None), None)
         self.wanted = {name: value for name, value in given.items() if name.startswith("output_")}
 
     def run(self, uses_graphs: bool) -> Any:
@@ -152,12 +152,9 @@ class _Pass:
         if not uses_graphs:
             return Memory(*sizes)
         key = sizes, _autocast(sizes[2]), [(each.data_ptr(), each.dtype) for each in self._weights()]
-        memory, known, owner = _last.pop(self.model, (None, None, None))
-        if memory is not None and known == key and owner() is None:
-            memory.reset()
-        else:
-            memory = None  # so that the old one is freed first
-            memory = Memory(*sizes)
+        last = _last.pop(self.model, None)
+        memory = last[0] if last is not None and last[1] == key and last[2]() is None else Memory(*sizes)
+        memory.reset()
         _last[self.model] = memory, key, weakref.ref(contents)
         return memory
 
@@ -197,9 +194,12 @@ class _Pass:
         return type(output), tree_map_only(torch.Tensor, batch.scattered, dict(output))
 
 
-def head_members(cls: Any) -> dict[str, Any]:
-    """transformers 5.17's Mamba2 calls its cache `cache_params`, though chunked prefill and prompt lookup know only
-    `past_key_values`. It also drops packing keywords, and the mask of every chunk but the first. These mend that."""
+def head_members(cls: Any, look_over: Callable[[nn.Module], None]) -> dict[str, Any]:
+    """`generate` gets an ExactCache, after `look_over(model)`.
+
+    transformers 5.17's Mamba2 calls its cache `cache_params`, though chunked prefill and prompt lookup know only
+    `past_key_values`. It also drops packing keywords, and the mask of every chunk but the first. These mend that.
+    """
     stock, names = cls.forward, _parameters(cls.forward)
     own_name = _cache_name(names)
     generating_name = "past_key_values" if own_name == "cache_params" else own_name
@@ -212,6 +212,7 @@ def head_members(cls: Any) -> dict[str, Any]:
             )
         if (config.prompt_lookup_num_tokens or 0) > MAX_WINDOW:
             raise ValueError(f"prompt_lookup_num_tokens is {config.prompt_lookup_num_tokens}, above {MAX_WINDOW}")
+        look_over(self)
         given = [adopted(keywords[name]) for name in _CACHE_NAMES if keywords.get(name) is not None]
         if not given and config.use_cache is not False:
             keywords[generating_name] = ExactCache()

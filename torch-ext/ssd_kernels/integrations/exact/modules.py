@@ -198,7 +198,7 @@ def _attend(module: Any, *tensors: Any, scaling: float, dropout: float = 0.0, **
         return attention(q, k, v, causal=True, scale=scaling, cu_seqlens=batch.offsets), None
     keys, values = batch.memory.keys_and_values(next(batch.attentions), k)
     keys[batch.owners, batch.positions], values[batch.owners, batch.positions] = k, v
-    pages = {"block_table": batch.memory.slots[:, None], "key_ends": batch.key_ends}  # one for each sequence
+    pages: Any = {"block_table": batch.memory.slots[:, None], "key_ends": batch.key_ends}  # one for each sequence
     return attention(q, keys, values, causal=True, scale=scaling, cu_seqlens=batch.offsets, **pages), None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -100,7 +101,7 @@ def exact_class(cls: Any, uses_graphs: bool) -> Any:
     if kind == "Model":
         members = model.base_members(cls, uses_graphs)
     elif kind == "ForCausalLM":
-        members = model.head_members(cls)
+        members = model.head_members(cls, _warn_of_newcomers)
     elif kind in _FROM_STOCK:
         members = {"forward": _FROM_STOCK[kind](cls.forward)}
     elif kind in _FORWARDS:
@@ -111,11 +112,30 @@ def exact_class(cls: Any, uses_graphs: bool) -> Any:
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (cls, uses_graphs), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    if hasattr(cls, "kernel_layer_name"):  # `kernelize` must find nothing to put in its place
-        members["kernel_layer_name"] = f"Exact{cls.__name__}"
+    members["kernel_layer_name"] = _Absent()  # or `kernelize` would put another kernel in its place
     return type(
         cls.__name__, (cls,), {**members, "__module__": cls.__module__, "__reduce_ex__": __reduce_ex__, ORIGINAL: cls}
     )
+
+
+class _Absent:
+    """Hides an attribute of a base class."""
+
+    def __get__(self, *_: object) -> None:
+        raise AttributeError
+
+
+def _warn_of_newcomers(root: nn.Module) -> None:
+    """Such as the head that `resize_token_embeddings` makes, or an adapter."""
+    if not all(map(_is_exact, set(map(type, root.modules())))):
+        name = next(name for name, module in root.named_modules(prefix="model") if not _is_exact(type(module)))
+        warnings.warn(
+            f"{name} was added after switch(exact=True), so the model is not exact; switch it again", stacklevel=2
+        )
+
+
+def _is_exact(cls: type) -> bool:
+    return hasattr(cls, ORIGINAL) or _kind(cls) in _KEPT
 
 
 def _blank(cls: Any, uses_graphs: bool) -> object:
