@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 class CodeObject:
     """`parameters` holds the (offset, size) of each argument that a launch must supply.
 
-    A cubin does not count its spills; they show as `local_bytes`. `code` is an hsaco's machine code, one item
-    for each function, and is empty for a cubin, which nvdisasm reads whole. `abi_version` is a cubin's ELF ABI
-    version. An `exclusive` cubin, such as sm_100a's, loads on that compute capability alone.
+    A cubin does not count its spills; they show as `local_bytes`. `code` is the machine code, one item for each
+    function. `abi_version` is a cubin's ELF ABI version, and None for an hsaco. An `exclusive` cubin, such as
+    sm_100a's, loads on that compute capability alone.
     """
 
     target: str

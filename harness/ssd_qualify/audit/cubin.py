@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 
+from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from . import elf
@@ -62,6 +63,9 @@ def read(file: ELFFile, entry: str) -> CodeObject:
         static_shared=max(0, shared["sh_size"] - (_RESERVED_SHARED if arch >= 90 else 0)) if shared else 0,
         max_threads=max_threads,
         warp_size=32,
+        code=tuple(
+            elf.data(section) for section in file.iter_sections() if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR
+        ),
         abi_version=abi_version,
         exclusive=_is_exclusive(file),
     )

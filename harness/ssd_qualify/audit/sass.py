@@ -1,14 +1,18 @@
 """Counts NVIDIA instructions. Their encoding is not published, so nvdisasm reads them."""
 
 import importlib.util
+import itertools
 import re
 import shutil
 import subprocess
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import Refusal
-from .code_object import Instructions
+from .code_object import CodeObject, Instructions
 
+_INSTRUCTION_BYTES = 16
 _INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 _STATEMENT = re.compile(_INSTRUCTION.pattern + r"[ \t]*([^;\n]*)", re.MULTILINE)
 _REGISTER = re.compile(r"R(\d+)")
@@ -36,8 +40,26 @@ def _release(program: str) -> tuple[int, ...]:
     return tuple(map(int, found.groups())) if found else ()
 
 
-def disassemble(file: Path, nvdisasm: str) -> str:
-    command = [nvdisasm, "--print-code", "--no-dataflow", str(file)]
+def count_together(cubins: Sequence[CodeObject], nvdisasm: str) -> list[Instructions]:
+    """nvdisasm takes longer to start than to read most cubins, so it gets their code as one raw binary.
+
+    Raises ValueError if they are for several architectures, or if it cannot read every instruction.
+    """
+    (architecture,) = {cubin.target.replace("sm_", "SM") + "a" * cubin.exclusive for cubin in cubins}
+    codes = [b"".join(cubin.code) for cubin in cubins]
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(b"".join(codes))
+        listing = disassemble(Path(file.name), nvdisasm, "--binary", architecture)
+    starts = [found.start() for found in _INSTRUCTION.finditer(listing)] + [len(listing)]
+    ends = list(itertools.accumulate(map(len, codes), initial=0))
+    if any(end % _INSTRUCTION_BYTES for end in ends) or ends[-1] != (len(starts) - 1) * _INSTRUCTION_BYTES:
+        raise ValueError(f"{nvdisasm} did not list an instruction for every {_INSTRUCTION_BYTES} bytes")
+    cuts = [starts[end // _INSTRUCTION_BYTES] for end in ends]
+    return [count(listing[start:end]) for start, end in itertools.pairwise(cuts)]
+
+
+def disassemble(file: Path, nvdisasm: str, *options: str) -> str:
+    command = [nvdisasm, "--print-code", "--no-dataflow", *options, str(file)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise ValueError(f"{nvdisasm} failed, perhaps because it is older than the compiler: {done.stderr.strip()}")

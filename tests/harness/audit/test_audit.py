@@ -164,6 +164,20 @@ def test_atomics_are_told_apart_in_real_sass(tmp_path, arch):
     assert (read.parameters, read.static_shared) == (((0, 8),), 4)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_120"])
+def test_cubins_that_are_disassembled_together_count_as_they_do_alone(variants, tmp_path, target):
+    codes = [route["objects"][target] for route in random.Random(0).sample(variants["cuda"].routes_on(target), 2)]
+    atomic = sanitizer.control_source("k").replace("st.global.u32", "red.global.add.f32")
+    first, last = ((variants["cuda"].path / code["file"], code["entry"]) for code in codes)
+    files = dict([first, (assemble(atomic, tmp_path, target), "k"), last])
+    cubins = [read_code_object(file.read_bytes(), entry) for file, entry in files.items()]
+    together = sass.count_together(cubins, NVDISASM)
+    assert together == [sass.count(sass.disassemble(file, NVDISASM)) for file in files]
+    assert [counts.float_atomic for counts in together] == [0, 1, 0]
+    with pytest.raises(ValueError):
+        sass.count_together([dataclasses.replace(cubins[0], code=(b"\xff" * 16,)), *cubins], NVDISASM)
+
+
 def test_a_half_precision_move_is_no_matrix_instruction():
     listing = "  /*0010*/  HFMA2.MMA R1, -RZ, RZ, 0, 0 ;\n  /*0020*/  @!P0 HGMMA.64x8x16.F32 R24, gdesc[UR4], R24 ;\n"
     assert sass.count(listing).matrix == 1

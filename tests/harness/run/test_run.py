@@ -161,7 +161,7 @@ def test_a_narrowed_run_is_partial(harness, words):
         (("--exact-cc", "hopper"), "not a compute capability"),
         (("--target", "gfx942"), "runs sm_90a"),
         (("--expected-routes", "3"), "this run has 2"),
-        (("--ops", "attention"), "choose from"),
+        (("--ops", "fourier"), "choose from"),
         (("--ops", "scan"), "select no case"),
         (("--precision", "fp8"), "choose from"),
         (("--k-cases", "1,-2"), "not a whole number"),
