@@ -23,6 +23,15 @@ def norm(k, new, rows, width, group_size=None):
     return with_gradients(k.layernorm_fn, *tensors, group_size=group_size)
 
 
+def residual_norm(k, new, rows, width):
+    return with_gradients(k.layer_norm_fn, new(rows, width), new(width), new(width), new(rows, width))
+
+
+def varlen_states(k, new, sequences, dim):
+    offsets = (new(sequences + 1) > 0).long() * 5
+    return with_gradients(lambda x: k.causal_conv1d_varlen_states(x, offsets, 4), new(5, dim))
+
+
 def conv(k, new, batch, dim, length):
     labels = (new(batch, length) > 1).int()
 
@@ -107,6 +116,9 @@ def launches_of(k, libcuda):
         (norm, (2**23, 8192)),
         (norm, (1, 2**30, 2**24)),
         (norm, (2, 3 * 65535, 3)),
+        (residual_norm, (2**30, 4)),
+        (residual_norm, (2**23, 8192)),
+        (varlen_states, (2**28, 64)),
         (conv, (2**28, 1, 1)),
         (conv, (1, 1, 2**30 - 2)),
         (conv, (1, 2**20, 2**15)),
@@ -148,6 +160,8 @@ def test_more_programs_than_32_bits_can_count_are_refused(launches_of, call, siz
     ("call", "sizes"),
     [
         (norm, (13, 150, 75)),
+        (residual_norm, (13, 8)),
+        (varlen_states, (3, 8)),
         (conv, (3, 5, 90)),
         (conv_update, (5, 8)),
         (scan, (5, 3, 8)),
