@@ -114,18 +114,18 @@ class _Pass:
         return (each for each in itertools.chain(self.inputs.values(), self.model.parameters()) if each.requires_grad)
 
     def _choose_cache(self, trains: bool) -> bool:
-        """Whether the pass fills one. One that only the configuration asks for gives way to gradients."""
+        """Whether the pass fills one. If it cannot, it returns one that says why, since None would start afresh."""
         asked, packed = self.given.get("use_cache"), self.batch.is_packed
         if self.cache is not None:
             if packed:
                 raise ValueError("a row holds several sequences, so it cannot continue a cache; pad the batch instead")
             return True
-        if not (self.model.config.use_cache if asked is None else asked) or (trains and self.model.training):
+        if not (self.model.config.use_cache if asked is None else asked):
             return False
         if packed:
             self.cache = ExactCache("its pass had packed sequences")
-        elif trains and not asked:
-            self.cache = ExactCache("its pass recorded gradients; pass use_cache=True, or use torch.no_grad()")
+        elif trains and (self.model.training or not asked):
+            self.cache = ExactCache("its pass recorded gradients; use torch.no_grad()")
         else:
             self.cache = ExactCache()
         return self.cache.contents.refusal is None
