@@ -156,6 +156,19 @@ def test_a_package_without_its_extension_is_served_and_names_the_cause(cpu, inst
         importlib.import_module("causal_conv1d")
 
 
+def test_an_import_hook_that_asks_the_others_finds_the_installed_module(cpu, install, monkeypatch):
+    class Tracer:
+        def find_spec(self, name, path=None, target=None):
+            others = (hook.find_spec(name, path) for hook in sys.meta_path if hook is not self)
+            return next(filter(None, others), None)
+
+    install(INSTALLED)
+    monkeypatch.setattr(sys, "meta_path", [Tracer(), *sys.meta_path])
+    with cpu.patch_mamba_ssm():
+        assert imported(SCAN, "helper") == 7
+        assert imported(SCAN, "mamba_chunk_scan_combined") is cpu.mamba_chunk_scan_combined
+
+
 def test_a_folder_of_a_packages_name_is_no_installation(cpu, install):
     install({"causal_conv1d/README.md": ""})
     cpu.patch_mamba_ssm()

@@ -10,6 +10,7 @@ import importlib.abc
 import importlib.metadata
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -36,6 +37,7 @@ class Overlay(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             ".".join(name.split(".")[:depth]) for name in made_up for depth in range(1, 2 + name.count("."))
         }
         self._forgiven, self._versions, self._fill = set(forgiven), versions, fill
+        self._asking: set[tuple[int, str]] = set()  # threads, and what each is asking the other hooks for
         self.stand_ins: dict[str, str] = {}  # and why each is one
 
     def lacks(self, module: str, name: str) -> str:
@@ -45,7 +47,7 @@ class Overlay(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         parent, _, child = name.rpartition(".")
         is_ours = name in self._made_up or name in self._forgiven
-        if not is_ours and parent not in self.stand_ins:
+        if (not is_ours and parent not in self.stand_ins) or (threading.get_ident(), name) in self._asking:
             return None
         spec = self._installed(name, path)
         if spec is not None:
@@ -84,8 +86,13 @@ class Overlay(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             yield _Claimed(name, self._versions[name])
 
     def _installed(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        """Some hooks, such as those of tracing libraries, ask all the others in turn, this one included."""
+        self._asking.add(question := (threading.get_ident(), name))
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+        finally:
+            self._asking.discard(question)
         is_bare_folder = spec is not None and spec.loader is None and name in self._versions  # such as a checkout
         return None if is_bare_folder else spec
 
