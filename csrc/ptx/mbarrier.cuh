@@ -18,6 +18,10 @@ DEVICE void sync_block() {
 // between warpgroups.
 DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
 
+// Two warpgroups meet at the barrier `name`, and only one of them waits. This orders their work, not their accesses.
+DEVICE void wait_for_turn(int name) { asm volatile("bar.sync %0, 256;" ::"r"(name) : "memory"); }
+DEVICE void pass_turn(int name) { asm volatile("bar.arrive %0, 256;" ::"r"(name) : "memory"); }
+
 // Synchronises a warp, so that one lane can then arrive or start a TMA store on behalf of all.
 DEVICE void sync_warp() {
   fence_proxy_async();

@@ -1,4 +1,4 @@
-"""What attention's Triton kernels share."""
+"""What attention's Triton kernels share. csrc/attention/sm90/sequences.cuh finds sequences in the same way."""
 
 import triton
 import triton.language as tl
@@ -87,9 +87,10 @@ def finished(peak: tl.tensor, total: tl.tensor, sums: tl.tensor) -> tuple[tl.ten
     """The output and the lse. Hidden keys may have changed the sign of a zero, or an Inf to NaN, so neither is kept."""
     total = tl.where(total == 0, 1.0, total)
     out = tl.fma(sums, (1.0 / total)[:, None], 0.0)
-    return tl.where(has_non_finite(out)[:, None], float("nan"), out), peak + tl.log2(total)
+    return tl.where(exceeds(out, float("inf"))[:, None], float("nan"), out), peak + tl.log2(total)
 
 
 @triton.jit
-def has_non_finite(rows: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(tl.abs(rows) < float("inf"), 0, 1), 1) != 0
+def exceeds(rows: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Whether each row has a NaN, or a magnitude of at least LIMIT."""
+    return tl.max(tl.where(tl.abs(rows) < LIMIT, 0, 1), 1) != 0

@@ -28,21 +28,17 @@ class _Sequence(NamedTuple):
     length: int  # its keys
 
 
-def _ranges(starts: list[int], ends: list[int], limit: int) -> list[tuple[int, int]]:
-    starts = [min(max(start, 0), limit) for start in starts]
-    return [(start, min(max(end, start), limit)) for start, end in zip(starts, ends)]
+def _ranges(starts: torch.Tensor | None, ends: torch.Tensor | None, limit: int, count: int) -> list[tuple[int, int]]:
+    lows = [0] * count if starts is None else [min(max(start, 0), limit) for start in starts.tolist()]
+    highs = [limit] * count if ends is None else ends.tolist()
+    return [(low, min(max(high, low), limit)) for low, high in zip(lows, highs)]
 
 
 def _sequences(call: Call) -> Iterator[_Sequence]:
     count, offsets, page = call.sequences(), call.key_offsets(), call.k.shape[1]
-
-    def ranges(starts: torch.Tensor | None, ends: torch.Tensor | None, limit: int) -> list[tuple[int, int]]:
-        lists = [[edge] * count if each is None else each.tolist() for each, edge in ((starts, 0), (ends, limit))]
-        return _ranges(lists[0], lists[1], limit)
-
-    query_edges = (None, None) if call.cu_seqlens is None else (call.cu_seqlens[:-1], call.cu_seqlens[1:])
-    key_edges = (call.key_starts, call.key_ends) if offsets is None else (offsets[:-1], offsets[1:])
-    both = zip(ranges(*query_edges, call.q.shape[1]), ranges(*key_edges, call.capacity()))
+    starts, ends = (None, None) if call.cu_seqlens is None else (call.cu_seqlens[:-1], call.cu_seqlens[1:])
+    key_starts, key_ends = (call.key_starts, call.key_ends) if offsets is None else (offsets[:-1], offsets[1:])
+    both = zip(_ranges(starts, ends, call.q.shape[1], count), _ranges(key_starts, key_ends, call.capacity(), count))
     for index, ((start, end), (key_start, key_end)) in enumerate(both):
         length, row = key_end - key_start, index if call.cu_seqlens is None else 0
         start = max(start, end - length - call.reach()[1])

@@ -17,6 +17,8 @@ from ..runtime.triton_math import dot, given, narrow, program_id, widen
 from . import common_kernels as common
 from .common_kernels import LOWEST, PIECE
 
+_TF32_INF = tl.constexpr(2.0**128 - 2.0**116)  # the least float32 that TF32 rounds to Inf
+
 
 @triton.jit
 def attention_forward(
@@ -70,7 +72,7 @@ def attention_forward(
             values = tl.load(values_at[:, None] + channel[None, :], is_loaded, other=0.0)
             if (block < first + tokens - 1 - behind) | (block + KEYS > tl.minimum(first + 1 + ahead, length)):
                 # A weight of 0 would not hide an Inf or NaN. In the key's scores, it can be masked.
-                is_spoiled = common.has_non_finite(widen(values))
+                is_spoiled = common.exceeds(widen(values), _TF32_INF if PRECISION == "tf32x3" else float("inf"))
                 values = tl.where(is_spoiled[:, None], tl.zeros_like(values), values)
                 distance = key[None, :] - (first + step)[:, None]
                 is_seen = (distance >= -behind) & (distance <= ahead) & (key < length)[None, :]

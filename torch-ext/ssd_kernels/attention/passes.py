@@ -12,12 +12,12 @@ from ..runtime.dispatch import Selector
 from ..runtime.launcher import launch
 from ..runtime.tape import empty
 from ..runtime.tensors import DTYPE_NAMES, VECTOR, ceil_div, dtype_code, padded
-from . import portable
+from . import portable, sm90
 from .call import Call
 from .problem import LOG2_E, Sequences, Tiling, pack_of, pages_of, sequences_of
 from .routes import COMBINE, FORWARD, MEANS, OF_KEYS, OF_QUERIES, PIECE, ROUTES
 
-FAMILIES: dict[str, Any] = {"portable": portable}
+FAMILIES: dict[str, Any] = {"portable": portable, "sm90": sm90}
 MAX_PARTIALS = 2**25  # floats in the workspace of a split call. One that would need more has tiles enough as it is.
 
 _select = Selector(ROUTES)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..runtime.abi import FIRST_PROGRAM, Arg, args, items, strided
-from ..runtime.route import DTYPES, Route, TritonSource
-from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA, RDNA
+from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, items, strided
+from ..runtime.route import DTYPES, CudaSource, Route, TritonSource
+from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA, NVIDIA_BUT_HOPPER, RDNA
 
 FORWARD, COMBINE = "attention.forward", "attention.combine"
 MEANS, OF_QUERIES, OF_KEYS = (f"attention_backward.{step}" for step in ("means", "queries", "keys"))
@@ -29,6 +30,7 @@ _PAGES = items(
 )
 _PARTIALS = args("partial_sums partial_totals", "*fp32", 16)
 _SCALES = args("scale gradient_scale", "fp32")
+_SCHEDULE = (Arg("counter", "*i32"), *args("items tracks slots section", "i32"))
 _PAIRS = "own_scored own_paired other_scored other_paired"
 
 
@@ -46,6 +48,62 @@ def _forward_args(dtype: str) -> tuple[Arg, ...]:
 
 def _backward_args(dtype: str) -> tuple[Arg, ...]:
     return *args("gradient dv", f"*{dtype}", 16), *args("lse means", "*fp32"), *_SCALES, *_SEQUENCES
+
+
+def _cuda(kernel: str, dtype: str, threads: int, shared: int = 0, **defines: Any) -> CudaSource:
+    defines.update(BF16=int(dtype == "bf16"), PIECE=PIECE, LOWEST=f"{LOWEST}f", THREADS=threads, SHARED_BYTES=shared)
+    return CudaSource(f"attention/sm90/{kernel}.cu", f"attention_{kernel}_hopper", defines, threads, shared)
+
+
+def _hopper(slot: str, dtype: str, headdim: int, source: CudaSource, **route: Any) -> Route:
+    name, admits = f"attention.{slot.partition('.')[2]}.hopper.{dtype}.d{headdim}", {"max_headdim": headdim}
+    return Route(
+        name, (slot,), {"dtype": dtype, **admits}, source, targets=HOPPER, family="sm90", matrix_units=True, **route
+    )
+
+
+def _hopper_forward(dtype: str, headdim: int, warpgroups: int, block: int, stages: int, q_stages: int) -> Route:
+    rows = 64 * warpgroups
+    shared = 2 * headdim * (rows * (q_stages + 2) + 2 * stages * block) + 1024
+    defines = {"HEADDIM": headdim, "WARPGROUPS": warpgroups, "BLOCK": block, "STAGES": stages, "Q_STAGES": q_stages}
+    return _hopper(
+        *(FORWARD, dtype, headdim),
+        _cuda("forward", dtype, 128 * (warpgroups + 1), shared, **defines, SLACK="8.f"),
+        args=(*args("q k v", TENSOR_MAP), *_forward_args(dtype), *_SCHEDULE, *args("box_keys box_rows", "i32")),
+        tile={"rows": rows, "keys": block, "channels": headdim, "piece": PIECE},
+        max_local_bytes=64 if headdim == 256 else 0,  # the sums alone take half of the registers
+    )
+
+
+def _hopper_backward(slot: str, dtype: str, headdim: int, block: int, stages: int, own_stages: int) -> Route:
+    shared = 4 * headdim * (128 * own_stages + block * stages) + 8 * block * stages + 9 * 1024
+    defines = {"HEADDIM": headdim, "BLOCK": block, "STAGES": stages, "OWN_STAGES": own_stages}
+    return _hopper(
+        *(slot, dtype, headdim),
+        _cuda("backward", dtype, 384, shared, **defines, OF_KEYS=int(slot == OF_KEYS)),
+        args=(*args(_PAIRS, TENSOR_MAP), *_backward_args(dtype), *_SCHEDULE),
+        tile={"rows": 128, "keys": block, "channels": headdim},
+    )
+
+
+def _hopper_routes(dtype: str) -> Iterator[Route]:
+    yield _hopper_forward(dtype, 64, warpgroups=3, block=128, stages=4, q_stages=2)
+    yield _hopper_forward(dtype, 128, warpgroups=2, block=128, stages=2, q_stages=1)
+    yield _hopper_forward(dtype, 256, warpgroups=1, block=64, stages=2, q_stages=1)
+    yield Route(
+        name=f"attention.combine.hopper.{dtype}",
+        slots=(COMBINE,),
+        admits={"dtype": dtype, "family": "sm90"},
+        source=replace(_cuda("combine", dtype, 128), dependent=True),
+        args=(*_results(dtype), *args("pieces rows", "i32"), *_SEQUENCES),
+        targets=HOPPER,
+        family="sm90",
+        tile={"rows": 4, "piece": PIECE},
+    )
+    yield _hopper_backward(OF_QUERIES, dtype, 64, block=128, stages=4, own_stages=2)
+    yield _hopper_backward(OF_QUERIES, dtype, 128, block=128, stages=2, own_stages=1)
+    yield _hopper_backward(OF_KEYS, dtype, 64, block=128, stages=4, own_stages=2)
+    yield _hopper_backward(OF_KEYS, dtype, 128, block=64, stages=4, own_stages=1)
 
 
 class _Tile(NamedTuple):
@@ -66,6 +124,8 @@ def _portable(vendor: str, targets: tuple[str, ...], dtype: str, tile: _Tile, **
     forward = (*_operands("q k v", dtype), *_forward_args(dtype), *counts)
     backward = (*_operands(_PAIRS, dtype), *_backward_args(dtype), *counts)
     for step, slots, arguments in (("forward", (FORWARD,), forward), ("backward", (OF_QUERIES, OF_KEYS), backward)):
+        if vendor == "nvidia":  # Hopper has kernels of its own, but not for float32, or a wide head's gradients
+            targets = NVIDIA_BUT_HOPPER if step == "forward" and dtype != "fp32" else NVIDIA
         yield Route(
             name=f"attention.{step}.{vendor}.{dtype}",
             slots=slots,
@@ -90,6 +150,7 @@ def _portable_routes(dtype: str) -> Iterator[Route]:
 
 
 ROUTES = (
+    *(route for dtype in ("bf16", "fp16") for route in _hopper_routes(dtype)),
     *(route for dtype in DTYPES for route in _portable_routes(dtype)),
     Route(
         name="attention.combine",

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from ..cases import Params
 from ..draws import integers
 from ..subject import pick
 from ..trial import Trial
@@ -29,7 +30,7 @@ def _in_pieces(trial: Trial, call: Attention, whole: torch.Tensor, spans: Sequen
     for name in "kv":
         padded = torch.nn.functional.pad(given[name][0], (0, 0, 0, 0, 0, -keys % page), value=torch.nan)
         tensors[name] = padded.unflatten(0, (count, page)).flip(0)
-    indices = {
+    indices: Params = {
         "block_table": [list(range(count))[::-1]] * len(spans),
         "key_ends": [keys - queries + end for _, end in spans],
         "cu_seqlens": [sum(end - start for start, end in spans[:at]) for at in range(len(spans) + 1)],

@@ -60,8 +60,9 @@ def _shapes(scope: Scope) -> Cases:
 
 def _masks(scope: Scope) -> Cases:
     """Causal and full attention, with and without a window and a scale, are within the bounds of float64."""
-    long = {} if _joins(scope) or not scope.roomy else {"lengths": [[400, 470]], "key_heads": 1}
-    variants = [{"causal": False, "window": 17, "scale": 0.25}, {"window": 200}, {"causal": False}, {"window": 1}]
+    long: Params = {} if _joins(scope) or not scope.roomy else {"lengths": [[400, 470]], "key_heads": 1}
+    variants: list[Params] = [{"causal": False, "window": 17, "scale": 0.25}, {"window": 200}, {"causal": False}]
+    variants.append({"window": 1})
     yield from _sweep(scope, [{**long, **variant} for variant in variants], 3 if scope.roomy else 1)
 
 

@@ -141,7 +141,7 @@ class Attention(Subject[Spec]):
         """A plain call on one sequence."""
         lengths = [[len(tokens["q"]), len(tokens["k"])]]
         spec = replace(self.spec, lengths=lengths, packed=False, margin=0, page=0, into=False)
-        return replace(self, spec=spec, tensors=pick(tokens, ("q", "k", "v", "dy"), None))
+        return Attention(self.trial, spec, pick(tokens, ("q", "k", "v", "dy"), None))
 
     def judge(self, results: Tensors) -> None:
         spec, dtype, given = self.spec, DTYPES[self.spec.dtype], self.trial.for_oracle(self.tensors)
