@@ -12,9 +12,6 @@ from ..norm.tile_kernel import ACCESS, CENTRED, DRIFT, PROJECTION, WEIGHT_DTYPE
 from ..runtime.triton_math import code_at, given, widen
 from .common_kernels import is_wider, no_moments, rounded, singles
 
-_SECTOR = tl.constexpr(16)  # half-precision elements that one load brings into the cache
-_WARP = tl.constexpr(32)
-
 
 @triton.jit
 def residual_norm_backward(
@@ -23,7 +20,7 @@ def residual_norm_backward(
     d_weight: tl.tensor, d_bias: tl.tensor, strips: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, width: tl.tensor, share: tl.tensor, rows: tl.tensor, spread: tl.tensor,
     eps: tl.tensor, flags: tl.tensor,
-    WARPS: tl.constexpr, COLUMNS: tl.constexpr, LEAN: tl.constexpr,
+    WARPS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     pitch, wider = width.to(tl.int64), is_wider(dy, flags)
     weight_total = tl.zeros((triton.next_power_of_2(COLUMNS // ACCESS), WARPS, ACCESS), tl.float32)
@@ -40,13 +37,6 @@ def residual_norm_backward(
         else:
             u = widen(tl.load(total + row * total_row + at, inside, other=0.0))
             carried = widen(tl.load(d_total + row * d_total_row + at, inside & given(d_total), other=0.0))
-        if not LEAN:
-            # Registers hold one row, so the next is drawn into the cache meanwhile, by one element of each sector.
-            _, sector_at, sector_within = tile.place(tl.program_id(0), width, varying, WARPS, COLUMNS, _SECTOR, _WARP)
-            ahead, words = live & (row + strips < rows) & sector_within, tl.where(wider, 2, 1)
-            next_dy = tl.load(dy + (row + strips) * dy_row + sector_at, ahead)
-            next_u = tl.load(total + ((row + strips) * total_row + sector_at) * words, ahead)
-            next_d = tl.load(d_total + ((row + strips) * d_total_row + sector_at) * words, ahead & given(d_total))
 
         g = widen(incoming)
         if given(d_bias):  # a second total would not fit in registers
@@ -68,7 +58,5 @@ def residual_norm_backward(
         elif given(d_total):
             du = rounded(du, dx) + carried
         tile.store(dx + row * pitch + at, du, inside)
-        if not LEAN and flags < 0:  # never, but unused loads would be dropped
-            tile.store(dx + tl.zeros_like(sector_at), widen(next_dy) + widen(next_u) + widen(next_d), ahead)
     strip, at, within = tile.place(tl.program_id(0), width, spread, WARPS, COLUMNS, 1, ACCESS)
     tl.store(d_weight + strip * pitch + at, weight_total, (strip < strips) & within & given(d_weight))

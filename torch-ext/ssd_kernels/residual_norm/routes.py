@@ -35,7 +35,7 @@ def _arguments(step: str, dtype: str) -> tuple[Arg, ...]:
 def _routes() -> Iterator[Route]:
     steps = ("forward", FORWARD), ("backward", BACKWARD)
     for (step, slot), (name, tile), dtype in itertools.product(steps, TILES.items(), DTYPES):
-        constants = {"WARPS": tile.warps, "COLUMNS": tile.columns, "LEAN": tile.lean}
+        constants = {"WARPS": tile.warps, "COLUMNS": tile.columns, **({"LEAN": tile.lean} if slot == FORWARD else {})}
         yield Route(
             name=f"residual_norm.{step}.{name}.{dtype}",
             slots=(slot,),
