@@ -29,4 +29,5 @@ DEVICE float softplus(float value) {
   return fmaf(series, s, value > 0.f ? value : 0.f);
 }
 
-DEVICE float silu(float value) { return value * reciprocal_fast(1.f + exp2_fast(-LOG2_E * value)); }
+DEVICE float sigmoid(float value) { return reciprocal_fast(1.f + exp2_fast(-LOG2_E * value)); }
+DEVICE float silu(float value) { return value * sigmoid(value); }

@@ -170,16 +170,19 @@ struct RowScales {
 
 struct Written { Fragment rounded, remainder; };  // valuesᵀ ∘ write
 
+// A packed pair of values times their entries of `write`, rounded.
+DEVICE u32 weigh(u32 pair, float2 factors) {
+  if (!BF16) return pack(unpack(pair).x * factors.x, unpack(pair).y * factors.y);
+  return fma_x2(pair, __float_as_uint(factors.x), mul_x2(pair, __float_as_uint(factors.y)));
+}
+
 DEVICE void weigh(Written& written, const Fragment& values, const Columns& write) {
   UNROLL for (int i = 0; i < 16; ++i) {
     const float2 factors = write.pairs[i / 2];
-    if (BF16) {
-      const u32 high = __float_as_uint(factors.x), small = mul_x2(values[i], __float_as_uint(factors.y));
-      written.rounded[i] = fma_x2(values[i], high, small);
-      if (COMPENSATED) written.remainder[i] = add_x2(fma_x2(values[i], high, neg_x2(written.rounded[i])), small);
-    } else {
-      written.rounded[i] = pack(unpack(values[i]).x * factors.x, unpack(values[i]).y * factors.y);
-    }
+    written.rounded[i] = weigh(values[i], factors);
+    if (COMPENSATED)
+      written.remainder[i] = add_x2(fma_x2(values[i], __float_as_uint(factors.x), neg_x2(written.rounded[i])),
+                                    mul_x2(values[i], __float_as_uint(factors.y)));
   }
   fence_operand(written.rounded);
   if (COMPENSATED) fence_operand(written.remainder);

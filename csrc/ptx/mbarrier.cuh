@@ -9,14 +9,16 @@
 
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Orders this thread's accesses to global memory before those that TMA makes later.
+DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 DEVICE void sync_block() {
   fence_proxy_async();
   __syncthreads();
 }
 
-// Orders a warpgroup's accesses to a buffer that neither TMA nor wgmma touches. `name` is from 1 to 15, and differs
-// between warpgroups.
-DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
+// Keeps two warps in step. It orders nothing that TMA or wgmma touches.
+DEVICE void sync_two_warps(int name) { asm volatile("bar.sync %0, 64;" ::"r"(name) : "memory"); }
 
 // Two warpgroups meet at the barrier `name`, and only one of them waits. This orders their work, not their accesses.
 DEVICE void wait_for_turn(int name) { asm volatile("bar.sync %0, 256;" ::"r"(name) : "memory"); }
@@ -27,6 +29,20 @@ DEVICE void sync_warp() {
   fence_proxy_async();
   __syncwarp();
 }
+
+// The same as `sync_block`, but one warp only arrives. The others see its writes, and it need not wait for theirs.
+DEVICE void sync_block_but(int warp) {
+  sync_warp();
+  asm volatile("{\n.reg .pred p;\nsetp.eq.s32 p, %0, %1;\n@p bar.arrive 0, %2;\n@!p bar.sync 0, %2;\n}"
+               ::"r"(threadIdx.x / 32), "r"(warp), "r"(blockDim.x) : "memory");
+}
+
+// For a kernel that uses neither TMA nor wgmma.
+DEVICE void sync_block_unfenced() { __syncthreads(); }
+
+// Orders a warpgroup's accesses to a buffer that neither TMA nor wgmma touches. `name` is from 1 to 15, and differs
+// between warpgroups.
+DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
 
 DEVICE void mbarrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

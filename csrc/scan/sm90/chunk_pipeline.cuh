@@ -10,10 +10,9 @@ constexpr int CONSUMERS = 2, SPARE_WARPS = 3, HALF_CHUNK = CONSUMERS * BLOCK;
 static_assert(TILES == 2 * CONSUMERS, "the consumers take half a chunk at a time");
 
 using Vectors = float[3][HALF_CHUNK];
-constexpr u32 STAGE_BYTES = 4 * SMEM_TILE_BYTES, EXCHANGE_AT = STAGES * STAGE_BYTES;
-constexpr u32 VECTORS_AT = EXCHANGE_AT + 4 * SMEM_TILE_BYTES, BARRIERS_AT = VECTORS_AT + STAGES * sizeof(Vectors);
-constexpr u32 EXCHANGE_BARRIERS_AT = BARRIERS_AT + STAGES * 16,
-    PIPELINE_BYTES = EXCHANGE_BARRIERS_AT + 4 * CONSUMERS * 8;
+constexpr u32 STAGE_BYTES = 4 * SMEM_TILE_BYTES, VECTORS_AT = STAGES * STAGE_BYTES;
+constexpr u32 BARRIERS_AT = VECTORS_AT + STAGES * sizeof(Vectors), PIPELINE_BYTES = BARRIERS_AT + 128;
+static_assert(STAGES * 16 <= 128, "room for the barriers");
 
 // A stage holds four tiles and three vectors. Both consumers wait for every stage and release it, even one that holds
 // nothing for them.
@@ -69,62 +68,21 @@ struct Stage {
   DEVICE void skip(int count) { _Pragma("unroll 1") for (; count > 0; --count) wait(), release<false>(); }
 };
 
-// Adds the two pieces of a sum, and stores it. Each consumer warp has a partner in the cluster's other thread block,
-// which holds the same rows. One of the two sends its piece and the other stores the sum, half of the warps each way.
-// A warp's barrier is the full barrier if it receives, and the empty barrier if it sends.
-struct Exchange {
-  int warp;  // among the consumers'
-  u32 phase = 0;
-  DEVICE u32 barrier() const { return shared_address(shared) + EXCHANGE_BARRIERS_AT + 8 * warp; }
-  DEVICE bool sends(const Piece& piece) const { return piece.is_split() && warp % 2 != piece.rank; }
-  DEVICE void wait_until_empty() const {
-    if (phase > 0) mbarrier_wait_cluster(barrier(), phase - 1);
-  }
+DEVICE void store_rounded(u32 scratch, const Accumulator& tile, const Place& to) {
+  Fragment rounded;
+  UNROLL for (int i = 0; i < 16; ++i) rounded[i] = pack(tile[2 * i], tile[2 * i + 1]);
+  store_through(scratch, rounded, to);
+}
 
-  // place(n) returns the Place of tile n.
-  template <int COUNT, class Locate>
-  DEVICE void store(Accumulator (&tiles)[COUNT], const Piece& piece, Locate place) {
-    const u32 partner = 1 - piece.rank, partner_barrier = mapa(barrier(), partner);
-    const u32 buffer = shared_address(shared) + EXCHANGE_AT + (piece.is_split() ? warp / 2 * 2 : warp) * 4096;
-    const u32 mine = buffer + 16 * lane_index();
-    if (sends(piece)) {
-      wait_until_empty();
-      const u32 theirs = mapa(mine, partner);
-      UNROLL for (int i = 0; i < 8 * COUNT; ++i)
-        st_async_v4(theirs + 512 * i, tiles[i / 8] + i % 8 * 4, partner_barrier);
-    } else {
-      if (piece.is_split()) {
-        if (lane_index() == 0) mbarrier_arrive_expect_tx(barrier(), COUNT * 4096);
-        mbarrier_wait_cluster(barrier(), phase);
-        UNROLL for (int i = 0; i < 8 * COUNT; ++i) {
-          const uint4 other = ld_shared_v4(mine + 512 * i);
-          float* const sum = tiles[i / 8] + i % 8 * 4;
-          sum[0] += __uint_as_float(other.x), sum[1] += __uint_as_float(other.y);
-          sum[2] += __uint_as_float(other.z), sum[3] += __uint_as_float(other.w);
-        }
-      }
-      UNROLL for (int n = 0; n < COUNT; ++n) {
-        Fragment rounded;
-        UNROLL for (int i = 0; i < 16; ++i) rounded[i] = pack(tiles[n][2 * i], tiles[n][2 * i + 1]);
-        store_through(buffer, rounded, place(n));
-      }
-      if (piece.is_split()) mbarrier_arrive_remote(partner_barrier);
-    }
-    ++phase;
-  }
-};
+DEVICE void init_stages() {
+  if (threadIdx.x >= STAGES) return;
+  mbarrier_init(Stage{threadIdx.x}.full_barrier(), 32);
+  mbarrier_init(Stage{threadIdx.x}.empty_barrier(), 4 * CONSUMERS);
+}
 
-// Runs producer(stage), consumer(stage, exchange, index) and spare(index) in their warps.
+// Runs producer(stage), consumer(stage, warp among the consumers') and spare(index) in their warps.
 template <class Producer, class Consumer, class Spare>
-DEVICE void run_roles(const Piece& piece, Producer producer, Consumer consumer, Spare spare) {
-  if (threadIdx.x < STAGES) {
-    mbarrier_init(Stage{threadIdx.x}.full_barrier(), 32);
-    mbarrier_init(Stage{threadIdx.x}.empty_barrier(), 4 * CONSUMERS);
-  }
-  if (threadIdx.x < 4 * CONSUMERS) mbarrier_init(Exchange{int(threadIdx.x)}.barrier(), 1);
-  fence_mbarrier_init();
-  sync_block();
-  cluster_sync_relaxed();
+DEVICE void run_roles(Producer producer, Consumer consumer, Spare spare) {
   Stage stage;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4) {
@@ -134,8 +92,6 @@ DEVICE void run_roles(const Piece& piece, Producer producer, Consumer consumer, 
     cp_async_wait_all();
   } else {
     setmaxnreg_inc<224>();
-    Exchange exchange{warp - 4};
-    consumer(stage, exchange, warp / 4 - 1);
-    if (exchange.sends(piece)) exchange.wait_until_empty();  // its barrier must outlive the partner's last arrival
+    consumer(stage, warp - 4);
   }
 }

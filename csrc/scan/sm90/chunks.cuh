@@ -1,9 +1,9 @@
-// How the chunked backward kernels find their work. They are persistent, and run in clusters of two thread blocks.
+// How the chunked backward kernels find their work. They are persistent, and take the chunks in the same order.
 //
-// A work item adds up terms from all of a group's P blocks. Where those are many, the sum has two fixed pieces, and
-// each thread block of the cluster takes one, so that a small batch still occupies many SMs. Otherwise each takes items
-// of its own. That choice follows the model's sizes and never the batch, because it decides the order of a sum.
+// They run side by side, each on its share of the SMs, and keep to about the same heads of the same chunks. So x, dy and
+// the states come from DRAM once, and from L2 for the other readers.
 #pragma once
+#include "ptx/flags.cuh"
 #include "scan/sm90/spans.cuh"
 
 constexpr int TILES = CHUNK / BLOCK;
@@ -52,35 +52,43 @@ struct Shape {
   }
 };
 
-// This thread block's piece of each sum: `count` of a group's P blocks, from `first` on.
+// This thread block's piece of each sum over a group's P blocks. If the sum is `split`, the two thread blocks of a
+// cluster take the even and the odd P blocks of the same items. Otherwise each takes items of its own.
 struct Piece {
-  int per_group, first, count, rank = blockIdx.x % 2;
+  int per_group, split, first, count, rank = blockIdx.x % 2;
 
-  DEVICE explicit Piece(const Shape& shape) : per_group(shape.heads / shape.groups * shape.p_blocks()) {
-    first = is_split() && rank ? per_group / 2 : 0;
-    count = is_split() && !rank ? per_group / 2 : per_group - first;
+  DEVICE Piece(const Shape& shape, int split_from) : per_group(shape.heads / shape.groups * shape.p_blocks()) {
+    split = per_group >= split_from, first = split & rank, count = per_group + split - first >> split;
   }
-
-  DEVICE bool is_split() const { return per_group >= SPLIT_P_BLOCKS; }
 
   // Calls body(kind, rest) for this thread block's share of KINDS × `count` items. The kinds differ in cost, so they
   // are rotated, or a thread block could get the same kind in every round.
   template <u32 KINDS, class Body>
   DEVICE void for_each_item(u32 count, Body body) const {
-    const u32 stride = gridDim.x >> is_split();
-    _Pragma("unroll 1") for (u32 item = blockIdx.x >> is_split(); item < KINDS * count; item += stride)
+    const u32 stride = gridDim.x >> split;
+    _Pragma("unroll 1") for (u32 item = blockIdx.x >> split; item < KINDS * count; item += stride)
       body((item + item / KINDS * KINDS / stride * (stride % KINDS == 0)) % KINDS, item / KINDS);
   }
 
   // Calls visit(head, channel) for each of its P blocks of a group.
   template <class Visit>
   DEVICE void for_each_p_block(const Shape& shape, int group, Visit visit) const {
-    const int index = group * per_group + first;
-    int head = index / shape.p_blocks(), channel = index % shape.p_blocks() * BLOCK_P;
-    _Pragma("unroll 1") for (int left = count; left > 0; --left) {
-      visit(head, channel);
+    int head = group * (shape.heads / shape.groups), channel = 0;
+    const auto advance = [&] {
       channel += BLOCK_P;
       if (channel >= shape.headdim) channel = 0, ++head;
+    };
+    if (first) advance();
+    _Pragma("unroll 1") for (int left = count; left > 0; --left) {
+      visit(head, channel);
+      advance();
+      if (split) advance();
     }
   }
 };
+
+// pairs.cu tells projections.cu which `d_scores` it has stored. There is a flag for each consumer warp of each quadrant.
+constexpr int QUADRANTS = 3, QUADRANT_FLAGS = 8;
+
+// `list` counts the chunks' numbers, and within each its groups.
+DEVICE u8* flags_of(u8* ready, u32 list) { return ready + u64(list) * (QUADRANTS * QUADRANT_FLAGS); }

@@ -23,7 +23,7 @@ DEVICE Coordinates ragged(int column, int row, int token, int live, int head) {
   return {{column, BLOCK - live, token + live, head, row}};
 }
 
-// Fills a tile with zeros. The whole thread block must call this, and then `sync_block`.
+// Fills a tile with zeros. One warpgroup calls this, before the thread block synchronises.
 DEVICE void clear_smem_tile(u32 smem_tile) {
-  for (u32 at = 16 * threadIdx.x; at < SMEM_TILE_BYTES; at += 16 * THREADS) st_shared_zero_v4(smem_tile + at);
+  UNROLL for (u32 at = 0; at < SMEM_TILE_BYTES; at += 16 * 128) st_shared_zero_v4(smem_tile + at + threadIdx.x % 128 * 16);
 }

@@ -15,7 +15,6 @@
 //
 // MODE selects the sweep; see SweepMode in common/ssd_block.cuh. The states sweep is launched behind the reverse sweep
 // and needs none of its results, so the two run side by side if that sweep leaves SMs for it.
-#include "ptx/griddepcontrol.cuh"
 #include "scan/sm90/sweep_mix.cuh"
 #include "scan/sm90/sweep_producer.cuh"
 #include "scan/sm90/sweep_scheduler.cuh"
@@ -24,32 +23,36 @@
 extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_sweep_hopper(
     const __grid_constant__ TensorMap values, const __grid_constant__ TensorMap keys,
     const __grid_constant__ TensorMap queries, const __grid_constant__ TensorMap gate,
-    const __grid_constant__ TensorMap out,
+    const __grid_constant__ TensorMap out_map,
     const void* dt, const void* A, const void* bias, i64 dt_row, i64 dt_token, i64 dt_head, float dt_min, float dt_max,
+    u16* out, i64 out_row, i64 out_token, i64 out_head, u8* ready, u64 cuts0, u64 cuts1, u64 cuts2, u64 cuts3,
     const void* initial, void* varlen, const void* D, float* final, u16* checkpoints, float* row_scales,
     int* spans, int batch, int length, int heads, int groups, int headdim, int dstate,
-    int first_final, int programs, int flags, i64 slot_gap) {
-  const Problem p{dt, A, bias, dt_row, dt_token, dt_head, dt_min, dt_max, initial, varlen, D, final, checkpoints,
-                  row_scales, spans, batch, length, heads, groups, headdim, dstate, first_final, programs, flags,
-                  slot_gap};
-  if (REVERSE && flags & LEAVES_SMS) griddepcontrol_launch_dependents();
+    int first_final, int programs, int flags, i64 slot_gap, int chains_per_group) {
+  const Problem p{{dt, A, bias, dt_row, dt_token, dt_head, dt_min, dt_max},
+                  {out, out_row, out_token, out_head, ready, {cuts0, cuts1, cuts2, cuts3}},
+                  initial, slot_gap, batch, length, heads, groups, headdim, dstate, chains_per_group, flags,
+                  spans, varlen, D, final, checkpoints, row_scales, first_final, programs};
   if (threadIdx.x == 32) {
     prefetch_tensormap(values), prefetch_tensormap(keys);
-    if (HAS_OUTPUT) prefetch_tensormap(queries), prefetch_tensormap(out);
+    if (HAS_OUTPUT) prefetch_tensormap(queries), prefetch_tensormap(out_map);
   }
-  init_barriers();
-  for (int n = (dstate + 63) / 64; n < STATE_TILES; ++n)
-    for (u32 half = 0; half < 2 * STAGES; ++half) clear_smem_tile(Stage{half / 2}.keys(half % 2) + n * SMEM_TILE_BYTES);
-  if (HAS_OUTPUT) UNROLL for (int chain = 0; chain < CHAINS; ++chain) clear_smem_tile(Mixed{chain}.smem_tile());
-  sync_block();
+  if (threadIdx.x / 32 == SCHEDULER_WARP) init_barriers();
+  if (threadIdx.x / 128 == 1) {
+    for (int n = (dstate + 63) / 64; n < STATE_TILES; ++n)
+      for (u32 half = 0; half < 2 * STAGES; ++half)
+        clear_smem_tile(Stage{half / 2}.keys(half % 2) + n * SMEM_TILE_BYTES);
+    if (HAS_OUTPUT) UNROLL for (int chain = 0; chain < CHAINS; ++chain) clear_smem_tile(Mixed{chain}.smem_tile());
+  }
+  sync_block_but(SCHEDULER_WARP);  // which finds the first item meanwhile
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warpgroup == 0) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    if (warp < STAGES) Producer{p, Maps{values, keys, queries, gate, out}, Stage{u32(warp)}}.run();
-    else if (warp == 3) scheduler(p);
+    if (warp < STAGES) Producer{p, Maps{values, keys, queries, gate, out_map}, Stage{u32(warp)}}.run();
+    else if (warp == SCHEDULER_WARP) scheduler(p);
     // One warp is enough, once its work is done. Other thread blocks end, and so make room for those yet to start.
-    if (!HAS_OUTPUT && blockIdx.x + 1 == gridDim.x && warp == 0) griddepcontrol_wait();
+    if (blockIdx.x + 1 == gridDim.x && warp == 0) griddepcontrol_wait();
   } else if (warpgroup <= CHAINS) {
     setmaxnreg_inc<STATE_REGISTERS>();
     state_consumer(p, warpgroup - 1);

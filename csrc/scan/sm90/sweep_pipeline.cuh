@@ -1,43 +1,12 @@
-// What the warpgroups of sweep.cu share: the arguments, and the buffers and mbarriers in shared memory.
+// What the warpgroups of sweep.cu share: the buffers and mbarriers in shared memory.
 #pragma once
-#include "common/ssd_block.cuh"
 #include "common/store_tile.cuh"
-#include "scan/sm90/spans.cuh"
+#include "scan/sm90/sweep_item.cuh"
 
-constexpr int CHAINS = 2, QUEUED_ITEMS = 4;
-constexpr int CONSUMER_WARPS = THREADS / 32 - 4;
-static_assert(STAGES <= 3, "the producer's fourth warp is the scheduler");
-
-struct Problem {
-  const void *dt, *A, *bias;
-  i64 dt_row, dt_token, dt_head;
-  float dt_min, dt_max;
-  const void* initial;
-  void* varlen;
-  const void* D;
-  float* final;
-  u16* checkpoints;
-  float* row_scales;
-  int* spans;
-  int batch, length, heads, groups, headdim, dstate, first_final, programs, flags;
-  i64 gap;  // elements between one slot of states and the next
-};
-
-DEVICE bool has_whole_vectors(const void* states, int dstate) { return dstate % 8 == 0 && u64(states) % 16 == 0; }
+constexpr int QUEUED_ITEMS = 4, CONSUMER_WARPS = THREADS / 32 - 4, SCHEDULER_WARP = 3;
+static_assert(STAGES <= SCHEDULER_WARP, "each stage has a warp of the producer");
 
 struct Maps { const TensorMap &values, &keys, &queries, &gate, &out; };
-
-// A work item is a segment of one or two chains. A visit handles one block of their tokens. Visits before
-// `first_output`, which is even, only advance the state. An item with no chains ends the kernel.
-struct Item {
-  int chains, first_output, visits, reaches_end;
-  int start, end, source, sink;  // the span's tokens, and the slots of the states that the sweep begins and ends with
-  int head[CHAINS], channel[CHAINS], row, group;
-  DEVICE int blocks() const { return (end - start + BLOCK - 1) / BLOCK; }
-  DEVICE int first_token(int visit) const { return start + BLOCK * (REVERSE ? blocks() - 1 - visit : visit); }
-};
-
-// ---- Shared memory
 
 constexpr u32 HALF_STAGE_BYTES = (CHAINS + STATE_TILES) * SMEM_TILE_BYTES;
 constexpr u32 MIXED_AT = STAGES * 2 * HALF_STAGE_BYTES;
@@ -100,7 +69,7 @@ struct Queued {
 };
 
 DEVICE void init_barriers() {
-  const u32 buffer = threadIdx.x;
+  const u32 buffer = lane_index();
   if (buffer >= BUFFERS) return;
   const bool is_stage = buffer < STAGES, is_mixed = !is_stage && buffer < STAGES + CHAINS;
   mbarrier_init(barriers_of(buffer), is_mixed ? 4 : 1);

@@ -2,9 +2,9 @@
 #pragma once
 #include "scan/sm90/sweep_pipeline.cuh"
 
-// A block's first token, counted within its row of the batch, and how many of its tokens exist.
-struct Tokens { int first, live; };
-
+#ifndef AHEAD
+#define AHEAD 0
+#endif
 struct Producer {
   const Problem& p;
   const Maps& maps;
@@ -16,10 +16,7 @@ struct Producer {
   bool has_output = false;
   Coordinates out_at;
 
-  DEVICE Tokens tokens_of(int visit) const {
-    const int first = item.first_token(visit);
-    return {first - item.row * p.length, min(BLOCK, item.end - first)};
-  }
+  DEVICE Tokens tokens_of(int visit) const { return item.tokens_of(visit, p.length); }
 
   DEVICE Coordinates chain_at(bool second, Tokens tokens) const {
     return ragged(second ? item.channel[1] : item.channel[0], item.row, tokens.first, tokens.live,
@@ -29,15 +26,8 @@ struct Producer {
   // Requests each chain's dt, for BLOCKS visits.
   template <int BLOCKS>
   DEVICE void request(LazyLoad (&dt)[CHAINS * BLOCKS][2], int visit) const {
-    UNROLL for (int block = 0; block < BLOCKS; ++block) {
-      const Tokens tokens = tokens_of(visit + block);
-      UNROLL for (int chain = 0; chain < CHAINS; ++chain)
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const int token = tokens.first + min(2 * lane_index() + i, tokens.live - 1);
-          const i64 at = (item.row * p.dt_row + item.head[chain] * p.dt_head) + token * p.dt_token;
-          dt[BLOCKS * chain + block][i] = LazyLoad(p.dt, dtype_code(p.flags, DT_DTYPE), at);
-        }
-    }
+    UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i)
+      request_dt(dt[i], p, item.row, item.head[i / BLOCKS], tokens_of(visit + i % BLOCKS));
   }
 
   // These load one half of the stage: the chains' tiles of `map`, or the group's.
@@ -54,8 +44,9 @@ struct Producer {
                  ragged(64 * n, item.row, tokens.first, tokens.live, item.group), stage.full_barrier());
   }
 
-  DEVICE void wait_and_store_output() {
-    if (stage.phase() > 0) mbarrier_wait(stage.empty_barrier(), stage.phase() - 1);
+  DEVICE void wait_until_free() const { mbarrier_wait(stage.empty_barrier(), stage.phase() - 1); }
+
+  DEVICE void store_output() {
     if (HAS_OUTPUT && has_output) tma_store(stage.out(lane_index()), maps.out, out_at);
     has_output = false;
     __syncwarp();
@@ -77,8 +68,8 @@ struct Producer {
     if (visit < end) request<BLOCKS>(dt, visit);
     _Pragma("unroll 1") for (; visit < end; visit += BLOCKS * STAGES, stage.iteration += STAGES) {
       const auto load = [&] {
-        wait_and_store_output();
-        if (!OUTPUT) wait_for_stores();
+        wait_until_free();
+        if (!OUTPUT) store_output(), wait_for_stores();
         if (elect_one_sync()) {
           const int tiles = 2 * ((p.dstate + 63) / 64) + item.chains * (1 + (!OUTPUT || gated));
           mbarrier_expect_tx(stage.full_barrier(), tiles * SMEM_TILE_BYTES);
@@ -89,11 +80,15 @@ struct Producer {
           if (OUTPUT) load_group(1, maps.queries, tokens_of(visit));
         }
         __syncwarp();
+        if (OUTPUT) store_output();  // the loads do not touch it
       };
       // The decays are computed while the tiles load if the stage is free already, and else while it is not.
       // When the kernel starts, the first stage's tiles go ahead of the others', since all work waits for them.
       const bool is_free = stage.phase() ? mbarrier_test(stage.empty_barrier(), stage.phase() - 1) : stage.index() == 0;
       if (is_free) load();
+      else if (AHEAD && stage.phase() && elect_one_sync()) UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i)
+        if (i % 2 < item.chains) tma_prefetch_l2(maps.values, chain_at(i % 2, tokens_of(visit + i / 2)));
+      __syncwarp();
       LaneInputs inputs[CHAINS * BLOCKS];
       UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i) {
         const float shift = bias[i / BLOCKS].value();
@@ -125,10 +120,11 @@ struct Producer {
         A[chain] = LazyLoad(p.A, dtype_code(p.flags, A_DTYPE), item.head[chain]);
         bias[chain] = LazyLoad(p.bias, dtype_code(p.flags, BIAS_DTYPE), item.head[chain]);
       }
-      serve<false>(0, item.first_output);
-      if (HAS_OUTPUT) serve<true>(item.first_output, item.visits);
+      serve<false>(0, queued.prefix);
+      if (HAS_OUTPUT) serve<true>(queued.first_output, queued.visits);
     });
-    wait_and_store_output();
+    wait_until_free();
+    store_output();
     wait_for_stores();
   }
 };

@@ -1,22 +1,14 @@
 // A state consumer of sweep.cu. It keeps a chain's state in registers, advances it, and computes the output from it.
 #pragma once
-#include "scan/sm90/sweep_state_io.cuh"
+#include "scan/sm90/handoff.cuh"
+#include "scan/sm90/sweep_checkpoints.cuh"
+#include "scan/sm90/sweep_prefix.cuh"
 
-// A large state leaves too few registers to prepare one wgmma's operands while another runs. fp16's scales need more.
-constexpr bool ROOMY = STATE_TILES <= 2, ROOMY_WITH_OUTPUT = STATE_TILES <= 1 + BF16;
+constexpr bool ROOMY_WITH_OUTPUT = STATE_TILES <= 1 + BF16;  // as ROOMY. fp16's scales need more registers.
 
-DEVICE void fence_operand(State& state) { UNROLL for (int n = 0; n < STATE_TILES; ++n) fence_operand(state[n]); }
-
-// Copies the state in a way that ptxas cannot undo. If two loops with different wgmmas share one value, it inserts
-// moves between the wgmmas, and then runs them one at a time.
-DEVICE void detach(State& state) {
-  const u32 zero = opaque(lane_index()) / 32;
-  UNROLL for (int i = 0; i < 32 * STATE_TILES; ++i)
-    state[i / 32][i % 32] = __uint_as_float(__float_as_uint(state[i / 32][i % 32]) ^ zero);
-}
-
-// ---- Blocks with output
-
+#ifndef V
+#define V (STATE_TILES == 4 ? 3 : 0)
+#endif
 DEVICE void scale_by_columns(Accumulator& y, const RowScales& scales, const Columns& read) {
   fence_operand(y);
   UNROLL for (int i = 0; i < 32; ++i) y[i] *= read.of(i);
@@ -140,10 +132,11 @@ DEVICE void advance_in_turn(State& state, const Stage& stage, const Outputs& to)
   decay_state(state, decay);
   to.finish_mixing();
   const auto reload = [&](u32* pairs, int k) { ldmatrix_x4_trans(pairs, to.at.in_tile(stage.values(chain), k)); };
+  if (V == 3) to.write(y, reload, stage.out(chain)), to.at.load(values, stage.values(chain));
   weigh(written, values, Columns(decays.write, to.at));
   wgmma_fence();
   start_writing(state, written, stage.keys());
-  to.write(y, reload, stage.out(chain));
+  if (V != 3) to.write(y, reload, stage.out(chain));
   mbarrier_arrive_after_wgmma(stage.empty_barrier());
   fence_operand(state);
 }
@@ -173,68 +166,12 @@ DEVICE void advance_with_output(State& state, Stage& stage, const Problem& p, co
   }
 }
 
-// ---- Blocks with no output
-
-struct Prepared { Written written; float decay; };
-
-DEVICE void prepare(Prepared& block, const Stage& stage, const Offsets& at, int chain, int half) {
-  if (half == 0) stage.wait();
-  Fragment values;
-  at.load(values, stage.values(chain, half));
-  block.decay = stage.factors(chain, half).decay;
-  weigh(block.written, values, Columns(stage.factors(chain, half).write, at));
-}
-
-DEVICE void start_block(State& state, const Prepared& block, u32 keys) {
-  wgmma_fence();
-  start_writing(state, block.written, keys);
-}
-
-// Takes the visits before `first_output`, two to a stage. If registers allow, each block is prepared while the wgmma of
-// the one before runs.
-DEVICE void advance_without_output(State& state, Stage& stage, const Problem& p, const Item& item, const Offsets& at,
-                                   int chain) {
-  const int end = item.first_output;
-  if (end == 0) return;
-  const auto keep = [&](int visit) {
-    if (!HAS_OUTPUT && visit % (CHUNK / BLOCK) == 0) keep_checkpoint(state, p, item, chain, item.start + BLOCK * visit);
-  };
-  Prepared even, odd;
-  if (!ROOMY) {
-    _Pragma("unroll 1") for (int visit = 0; visit < end; keep(++visit)) {
-      prepare(even, stage, at, chain, visit % 2);
-      decay_state(state, even.decay);
-      start_block(state, even, stage.keys(visit % 2));
-      wgmma_wait<0>();
-      fence_operand(state);
-      if (visit % 2) mbarrier_arrive_warp(stage.empty_barrier()), ++stage.iteration;
-    }
-    return;
-  }
-  prepare(even, stage, at, chain, 0);
-  decay_state(state, even.decay);
-  _Pragma("unroll 1") for (int visit = 2; visit <= end; visit += 2, ++stage.iteration) {
-    start_block(state, even, stage.keys(0));
-    prepare(odd, stage, at, chain, 1);
-    wgmma_wait<0>();
-    fence_operand(state);
-    decay_state(state, odd.decay);
-    start_block(state, odd, stage.keys(1));
-    even.decay = 1.f;
-    if (visit < end) prepare(even, Stage{stage.iteration + 1}, at, chain, 0);
-    mbarrier_arrive_after_wgmma(stage.empty_barrier());
-    fence_operand(state);
-    keep(visit);
-    decay_state(state, even.decay);
-  }
-}
-
 DEVICE void state_consumer(const Problem& p, int chain) {
   Stage stage{0};
   Mixed mixed{chain};
   const Offsets at;
   for_each_item([&](const Item& item) {
-    if (chain >= item.chains) return stage.skip(item.visits - item.first_output / 2);
+    if (chain >= item.chains) return stage.skip(item.prefix / 2 + item.visits - item.first_output);
     const auto request_skip = [&](int half) {
       const int channel = min(item.channel[chain] + row_of_pair(half), p.headdim - 1);
       const i64 at = p.flags & D_PER_CHANNEL ? i64(item.head[chain]) * p.headdim + channel : item.head[chain];
@@ -242,18 +179,24 @@ DEVICE void state_consumer(const Problem& p, int chain) {
     };
     const LazyLoad skips[2] = {request_skip(0), request_skip(1)};
     State state = {};
-    if (item.source >= 0)
-      load_state(state, p.initial, dtype_code(p.flags, INITIAL_DTYPE), rows_of(p, item, chain, item.source, p.headdim),
-                 p.dstate);
+    load_initial_state(state, p, item, chain);
+    const auto handoff = [&](int number) {
+      return Handoff{p, item.row, item.head[chain], item.channel[chain], chain, number};
+    };
+    if (HAS_OUTPUT && item.receives >= 0)
+      handoff(item.receives).receive(state, item.tokens_of(item.first_output, p.length).first);
     detach(state);
-    advance_without_output(state, stage, p, item, at, chain);
+    advance_without_output(state, stage, item.prefix, at, chain, [&](int visit) {
+      if (!HAS_OUTPUT && visit % (CHUNK / BLOCK) == 0) keep_checkpoint(state, p, item, chain, item.start + BLOCK * visit);
+    });
     if (!HAS_OUTPUT) return;
     detach(state);
     const bool gated = MODE == FORWARD_SWEEP && p.flags & GATED;
     advance_with_output(state, stage, p, item, {at, mixed, {skips[0].value(), skips[1].value()}, gated});
 
-    if (!item.reaches_end || item.sink < 0) return;
+    if (item.sink < 0 && item.sends < 0) return;
     detach(state);
+    if (item.sends >= 0) return handoff(item.sends).send(state, item.tokens_of(item.visits, p.length).first);
     const auto store = [&](void* states, DtypeCode dtype, int slot) {
       store_state(state, states, dtype, rows_of(p, item, chain, slot, p.headdim), p.dstate, chain);
     };

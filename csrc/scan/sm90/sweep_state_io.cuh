@@ -1,10 +1,12 @@
-// Moves a state of sweep.cu between its registers and global memory.
+// Finds a state's elements in global memory, and loads them.
 #pragma once
-#include "scan/sm90/sweep_pipeline.cuh"
+#include "scan/sm90/sweep_item.cuh"
+
+DEVICE bool has_whole_vectors(const void* states, int dstate) { return dstate % 8 == 0 && u64(states) % 16 == 0; }
 
 // The rows of a tensor of states that one warp holds: the first one's index, how many exist, and the elements in
-// the gaps before their slot.
-struct Rows { i64 first; int count; i64 gaps; };
+// the gaps before their slot. It holds them from `column` on.
+struct Rows { i64 first; int count; i64 gaps; int column = 0; };
 
 DEVICE Rows rows_of(const Problem& p, const Item& item, int chain, int slot, int width) {
   const int channel = item.channel[chain] + 16 * warp_in_warpgroup();
@@ -18,9 +20,9 @@ DEVICE void for_each_pair(State& state, Pair* states, Rows rows, int depth, Visi
   UNROLL for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;
     if (row >= rows.count) continue;
-    Pair* const first = states + (rows.first + row) * (depth / 2) + rows.gaps / 2 + lane % 4;
+    Pair* const first = states + (rows.first + row) * (depth / 2) + (rows.gaps + rows.column) / 2 + lane % 4;
     UNROLL for (int j = 0; j < 8 * STATE_TILES; ++j)
-      if (8 * j < depth) visit(state[j / 8] + j % 8 * 4 + 2 * half, first + 4 * j);
+      if (rows.column + 8 * j < depth) visit(state[j / 8] + j % 8 * 4 + 2 * half, first + 4 * j);
   }
 }
 
@@ -33,7 +35,7 @@ DEVICE void for_each_element(State& state, Rows rows, int depth, Visit visit) {
   _Pragma("unroll 1") for (int first = 0; first < DSTATE; first += 8) {
     float front[4];
     UNROLL for (int i = 0; i < 4; ++i) {
-      const int row = lane / 4 + 8 * (i / 2), column = first + 2 * (lane % 4) + i % 2;
+      const int row = lane / 4 + 8 * (i / 2), column = rows.column + first + 2 * (lane % 4) + i % 2;
       front[i] = state[0][i];
       if (row < rows.count && column < depth) visit(front[i], (rows.first + row) * depth + rows.gaps + column);
     }
@@ -42,8 +44,13 @@ DEVICE void for_each_element(State& state, Rows rows, int depth, Visit visit) {
   }
 }
 
-DEVICE void load_state(State& state, const void* states, DtypeCode dtype, Rows rows, int depth) {
-  if (dtype == ABSENT) return;
+DEVICE void load_initial_state(State& state, const Problem& p, const Item& item, int chain, int column = 0) {
+  const DtypeCode dtype = dtype_code(p.flags, INITIAL_DTYPE);
+  if (item.source < 0 || dtype == ABSENT) return;
+  const void* const states = p.initial;
+  const int depth = p.dstate;
+  Rows rows = rows_of(p, item, chain, item.source, p.headdim);
+  rows.column = column;
   if (!has_whole_vectors(states, depth)) {
     for_each_element(state, rows, depth,
         [&](float& element, i64 at) { element = LazyLoad(states, dtype, at).value(); });
@@ -62,44 +69,4 @@ DEVICE void load_state(State& state, const void* states, DtypeCode dtype, Rows r
       pair[0] = value.x, pair[1] = value.y;
     }
   }
-}
-
-// Stores a state in 16 bits. round(fragment, n) gives its tile n.
-template <class Round>
-DEVICE void store_rounded(u16* states, Rows rows, int depth, int chain, Round round) {
-  const u32 scratch = shared_address(shared) + SCRATCH_AT + (4 * chain + warp_in_warpgroup()) * WARP_SCRATCH_BYTES;
-  UNROLL for (int n = 0; n < STATE_TILES; ++n) {
-    Fragment rounded;
-    round(rounded, n);
-    store_through(scratch, rounded, {states + rows.first * depth + 64 * n, depth, rows.count, depth - 64 * n});
-  }
-}
-
-DEVICE void store_state(State& state, void* states, DtypeCode dtype, Rows rows, int depth, int chain) {
-  if (!has_whole_vectors(states, depth))
-    for_each_element(state, rows, depth, [&](float element, i64 at) { store_any(states, dtype, at, element); });
-  else if (dtype == FP32)
-    for_each_pair(state, static_cast<float2*>(states), rows, depth,
-                  [](const float* pair, float2* at) { *at = {pair[0], pair[1]}; });
-  else
-    store_rounded(static_cast<u16*>(states) + rows.gaps, rows, depth, chain, [&](Fragment& rounded, int n) {
-      UNROLL for (int i = 0; i < 16; ++i) rounded[i] = pack(state[n][2 * i], state[n][2 * i + 1], dtype == BFLOAT16);
-    });
-}
-
-// Stores the state for the backward pass's other kernels. `boundary` is the token at which a chunk begins.
-template <class Round>
-DEVICE void keep_checkpoint(const RowScales& scales, const Problem& p, const Item& item, int chain, int boundary,
-                            Round round) {
-  const Rows rows = rows_of(p, item, chain, checkpoint_slot(boundary), padded(p.headdim));
-  if (scales.any) UNROLL for (int half = 0; half < 2; ++half) {
-    const int row = lane_index() / 4 + 8 * half;
-    if (lane_index() % 4 == 0 && row < rows.count) p.row_scales[rows.first + row] = scales.of(half, 1);
-  }
-  store_rounded(p.checkpoints, rows, padded(p.dstate), chain, round);
-}
-
-DEVICE void keep_checkpoint(const State& state, const Problem& p, const Item& item, int chain, int boundary) {
-  const RowScales scales(state);
-  keep_checkpoint(scales, p, item, chain, boundary, [&](Fragment& rounded, int n) { scales.round(rounded, state[n]); });
 }

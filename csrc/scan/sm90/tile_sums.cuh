@@ -8,6 +8,24 @@ DEVICE float sum_of_row(float value) {
   return value + __shfl_xor_sync(~0u, value, 2);
 }
 
+// Adds two values each across the two lanes that differ in `bit`. The one without that bit gets the sum of `low`.
+DEVICE float fold(float low, float high, int bit) {
+  const bool upper = lane_index() & bit;
+  return (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, bit);
+}
+
+// A thread's place in a tensor of sums, which moves on with each store. The store is predicated, since ptxas would wait
+// for a running wgmma at a branch.
+struct Cursor {
+  float* address;
+  bool live;
+  DEVICE void store(float value, bool ready, i64 stride) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.s32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}"
+                 ::"l"(address), "f"(value), "r"(int(live && ready)));
+    address += stride;
+  }
+};
+
 // Stores one value for each live row of a fragment. All four lanes of a row must hold that value.
 DEVICE void store_by_row(float* to, const float (&values)[2], int live) {
   const int half = lane_index() % 2;
@@ -31,12 +49,8 @@ DEVICE void store_diagonal(float* to, const Accumulator& tile, int live) {
 DEVICE float2 sum_of_columns(float (&values)[16]) {
   UNROLL for (int round = 0; round < 3; ++round) {
     const int kept = 8 >> round;
-    const bool upper = lane_index() & 2 * kept;
-    UNROLL for (int v = 0; v < 8; ++v) {
-      if (v >= kept) continue;
-      const float low = values[v], high = values[v + kept];
-      values[v] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, 2 * kept);
-    }
+    UNROLL for (int v = 0; v < 8; ++v)
+      if (v < kept) values[v] = fold(values[v], values[v + kept], 2 * kept);
   }
   return {values[0], values[1]};
 }

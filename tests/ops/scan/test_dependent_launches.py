@@ -41,7 +41,7 @@ def test_a_dependent_launch_directly_follows_its_partner(k, driver, dtype, headd
         k.scan.backward.backward(call, given["x"], strided.float())
 
     steps = [launch.route.split(".")[1] for launch in launches]
-    assert count.value == 2 and writes.after
+    assert count.value == 4 and writes.after
     for partner, dependent in (("reverse", "states"), ("pairs", "projections")):
         place = steps.index(dependent)
         assert steps[place - 1] == partner and place not in writes.after

@@ -105,11 +105,12 @@ def _by_chunks(problem: Problem, work: SimpleNamespace) -> None:
     )
     work.totals = problem.empty(3, heads, chunks, dtype=torch.float32)
     work.dB, work.dC = (problem.empty(problem.batch, problem.length, groups, padded(problem.dstate)) for _ in "BC")
+    work.slices, work.planes, work.ready = slices, len(work.decays), None
 
     FAMILIES[pairs.family].launch_pairs(pairs, problem, work, chunks * groups)
     FAMILIES[projections.family].launch_projections(projections, problem, work, chunks * groups * slices)
     finish = problem.route(routes.FINISH)
-    problem.launch(finish, chunks * heads, finish.bind(problem=problem, work=work, slices=slices, flags=problem.flags))
+    problem.launch_by_heads(finish, finish.bind(problem=problem, work=work))
 
 
 def _totals(problem: Problem, work: SimpleNamespace, *parameters: torch.Tensor | None) -> list[torch.Tensor | None]:

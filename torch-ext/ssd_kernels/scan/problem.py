@@ -87,7 +87,7 @@ class Problem:
         route, planes = self.route(routes.DECAY), 3 if self.dtype == torch.float32 else 2
         decays = self.empty(planes, self.heads, self.tokens, dtype=torch.float32)
         values = route.bind(problem=self, decays=decays, planes=planes, period=period, flags=self.flags)
-        self.launch(route, ceil_div(self.tokens, shared.CHUNK) * self.heads, values)
+        self.launch_by_heads(route, values)
         return decays
 
     def route(self, slot: str) -> Route:
@@ -95,6 +95,11 @@ class Problem:
 
     def launch(self, route: Route, programs: int, values: tuple[Any, ...]) -> None:
         launch(route, self.device, (programs, 1, 1), values)
+
+    def launch_by_heads(self, route: Route, values: tuple[Any, ...]) -> None:
+        """A program takes one chunk of the route's number of heads."""
+        tiles = ceil_div(self.heads, route.tile.get("heads", 1))
+        self.launch(route, ceil_div(self.tokens, shared.CHUNK) * tiles, values)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return empty(shape, dtype or self.dtype, self.torch_device)

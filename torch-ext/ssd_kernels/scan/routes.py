@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 from ..common import routes as common
 from ..common.routes import BLOCK, BLOCK_P, CHUNK, MAX_DSTATE, SKIP_ARG, SMEM_TILE, STEP_ARGS, cuda_source, operands
-from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, attributes
+from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, attributes, items
 from ..runtime.route import DTYPES, Route, TritonSource
-from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER, RDNA
+from ..runtime.targets import AMD, CDNA, EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER, RDNA
 
 TILES = CHUNK // BLOCK
 FP16_MAX = 65504.0
 CHAINS = 2  # that a thread block of Hopper's sweeps advances at once
+TEAM = 2  # thread blocks that keep to the same tokens when a sweep wraps
+MAX_STATE_TILES = MAX_DSTATE // 64
 
 FORWARD, STATES, REVERSED = "scan.forward", "scan_backward.states", "scan_backward.reverse"
 _SWEEP_MODES = {FORWARD: "FORWARD_SWEEP", STATES: "STATES_SWEEP", REVERSED: "REVERSE_SWEEP"}  # an enum of csrc/
+LOOKAHEAD = {FORWARD: "scan.lookahead", REVERSED: "scan_backward.reverse_lookahead"}  # Hopper's, for a sweep with few chains
 # The portable sweeps also launch DECAY, in the forward pass too.
 GATE, RESCALE, DECAY, PAIRS, PROJECTIONS, FINISH, TOTALS = (
     f"scan_backward.{step}" for step in ("gate", "rescale", "decay", "pairs", "projections", "finish", "totals")
@@ -68,7 +71,7 @@ def _hopper(
         name=f"scan.{slot.partition('.')[2]}.hopper.{dtype}.n{dstate}",
         slots=(slot,),
         admits={"dtype": dtype, "max_dstate": dstate},
-        source=replace(source, dependent=slot in (STATES, PROJECTIONS)),
+        source=replace(source, dependent=slot in (FORWARD, REVERSED, STATES, PROJECTIONS)),
         targets=HOPPER,
         family="sm90",
         matrix_units=True,
@@ -77,12 +80,36 @@ def _hopper(
     )
 
 
+_HANDOFF_ARGS = (*operands("out", "i16"), Arg("ready", "*u8"), *items("cuts", *args("cuts0 cuts1 cuts2 cuts3", "i64")))
+
+
+def _hopper_lookahead(sweep: str, dtype: str) -> Route:
+    stages = 12
+    return _hopper(
+        *(LOOKAHEAD[sweep], dtype, MAX_DSTATE, "lookahead"),
+        threads=128 + 32 * stages,
+        shared=2 * stages * SMEM_TILE + 1024,
+        defines={"MODE": _SWEEP_MODES[sweep], "DSTATE": 64, "STAGES": stages, "MAX_STATE_TILES": MAX_STATE_TILES},
+        args=(
+            *args("values keys", TENSOR_MAP),
+            *STEP_ARGS,
+            *_HANDOFF_ARGS,
+            Arg("initial", "*i16"),
+            Arg("slot_gap", "i64", 4, "sweep.gap"),
+            *_SHAPE_ARGS[1:],
+            *args("chains_per_group segments flags", "i32"),
+        ),
+        tile={"tokens": BLOCK, "channels": 64, "states": 64},
+    )
+
+
 def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
     has_output = slot != STATES
     stages = 2 if dstate == 256 else 3
     tiles = stages * 2 * (CHAINS + dstate // 64) + CHAINS * has_output + 1
-    producer, state, mix = (104, 200, 0) if not has_output else (32, 208, 64) if dstate == 256 else (88, 176, 72)
-    defines = {"MODE": _SWEEP_MODES[slot], "DSTATE": dstate, "STAGES": stages}
+    producer, state, mix = (104, 200, 0) if not has_output else (32, 208, 64) if dstate == 256 else (72, 176, 88)
+    defines = {"MODE": _SWEEP_MODES[slot], "DSTATE": dstate, "STAGES": stages, "TEAM": TEAM}
+    defines.update(MAX_STATE_TILES=MAX_STATE_TILES)
     defines.update(PRODUCER_REGISTERS=producer, STATE_REGISTERS=state, MIX_REGISTERS=mix or 24)
     return _hopper(
         *(slot, dtype, dstate, "sweep"),
@@ -90,37 +117,40 @@ def _hopper_sweep(slot: str, dtype: str, dstate: int) -> Route:
         shared=tiles * SMEM_TILE + (stages * CHAINS + 1) * 1024,
         defines=defines,
         args=(
-            *args("values keys queries gate out", TENSOR_MAP),
+            *args("values keys queries gate out_map", TENSOR_MAP),
             *STEP_ARGS,
+            *_HANDOFF_ARGS,
             *args("initial varlen", "*i16"),
             *_sweep_args(dtype),
+            Arg("chains_per_group", "i32"),
         ),
         tile={"tokens": BLOCK, "channels": 64, "states": dstate},
-        max_local_bytes=256 if dstate == 256 else 0,  # the state alone takes half of the registers
+        max_local_bytes=256 if dstate == 256 else 48,  # at 256 the state alone takes half of the registers
     )
 
 
 def _hopper_routes() -> Iterator[Route]:
-    stages = 5
     for dtype in ("bf16", "fp16"):
         for slot in (FORWARD, STATES, REVERSED):
             yield from (_hopper_sweep(slot, dtype, dstate) for dstate in (64, 128, 256))
+        yield from (_hopper_lookahead(sweep, dtype) for sweep in LOOKAHEAD)
         yield _hopper(
             *(PAIRS, dtype, MAX_DSTATE, "pairs"),
             threads=384,
-            shared=(stages + 1) * 4 * SMEM_TILE + 12 * 1024,
-            defines={"STAGES": stages, "SPLIT_P_BLOCKS": 24},
-            args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype)),
+            shared=6 * 4 * SMEM_TILE + 11 * 1024,
+            defines={"STAGES": 4},
+            args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype), Arg("ready", "*u8"), Arg("split_from", "i32")),
             tile={"tokens": CHUNK, "channels": BLOCK_P},
+            max_local_bytes=16,
         )
         for dstate, states in ((64, 64), (MAX_DSTATE, 128)):
             maps = args("x dy B C states initial d_states d_final d_scores", TENSOR_MAP)
             yield _hopper(
                 *(PROJECTIONS, dtype, dstate, "projections"),
                 threads=384,
-                shared=(stages + 1) * 4 * SMEM_TILE + 8 * 1024,
-                defines={"STAGES": stages, "SPLIT_P_BLOCKS": 24, "STATES": states},
-                args=(*maps, Arg("edges", "i32"), *_SCALE_ARGS, *_projections_args(dtype)),
+                shared=6 * 4 * SMEM_TILE + 18 * 1024,
+                defines={"STAGES": 6, "STATES": states},
+                args=(*maps, Arg("edges", "i32"), *_SCALE_ARGS, *_projections_args(dtype), Arg("ready", "*u8")),
                 tile={"tokens": CHUNK, "channels": BLOCK_P, "states": states},
             )
 
@@ -285,22 +315,48 @@ def _chunk_products() -> Iterator[Route]:
         yield _projections(_RDNA, dtype, states=64, terms=8, warps=8, stages=1)
 
 
+_DECAY_ARGS = (*STEP_ARGS, Arg("decays", "*fp32"), *_SHAPE_ARGS, *args("planes period flags", "i32"))
+
+
+def _finish_args(dtype: str, numbers: str) -> tuple[Arg, ...]:
+    return (
+        *STEP_ARGS,
+        *_work("initial d_final", f"*{dtype}"),
+        *_SCALE_ARGS,
+        *_work("decays self_scores sums crossings overlaps totals", "*fp32"),
+        *_work("d_dt", "*i16"),
+        *_SHAPE_ARGS,
+        *_work(numbers, "i32"),
+        *attributes("problem", Arg("flags", "i32")),
+    )
+
+
+def _hopper_elementwise() -> Iterator[Route]:
+    heads = 8
+    for slot, arguments in ((DECAY, _DECAY_ARGS), (FINISH, _finish_args("i16", "slices planes"))):
+        step = slot.partition(".")[2]
+        source = cuda_source("scan", step, "bf16", 32 * heads, 4 * heads * (CHUNK + 4), {})  # it serves every dtype
+        tile = {"tokens": CHUNK, "heads": heads}
+        yield Route(f"scan.{step}.hopper", (slot,), {}, source, arguments, HOPPER, tile=tile, max_local_bytes=16)
+
+
 def _elementwise() -> Iterator[Route]:
     def route(slot: str, dtype: str | None, constants: dict[str, int], *arguments: Arg) -> Route:
-        step = slot.partition(".")[2]
+        step, by_heads = slot.partition(".")[2], slot in (DECAY, FINISH)
         return Route(
             name=f"scan.{step}.{dtype}" if dtype else f"scan.{step}",
             slots=(slot,),
             admits={"dtype": dtype} if dtype else {},
-            source=TritonSource(f"scan.{step}_kernel", f"ssd_{step}", constants, 2 if slot in (DECAY, FINISH) else 4),
+            source=TritonSource(f"scan.{step}_kernel", f"ssd_{step}", constants, 2 if by_heads else 4),
             args=(*arguments, FIRST_PROGRAM),
-            targets=EVERYWHERE,
+            targets=NVIDIA_BUT_HOPPER + AMD if by_heads else EVERYWHERE,
+            twin_on=HOPPER if by_heads else (),
             tile={"tokens": CHUNK},
             scales_state=dtype == "fp16",
             max_registers={GATE: 256 if dtype == "fp32" else 128, FINISH: 168}.get(slot, 64),
         )
 
-    yield route(DECAY, None, {}, *STEP_ARGS, Arg("decays", "*fp32"), *_SHAPE_ARGS, *args("planes period flags", "i32"))
+    yield route(DECAY, None, {}, *_DECAY_ARGS)
     totals = (*_work("totals", "*fp32"), *args("dA d_bias dD", "*i16"))
     yield route(TOTALS, None, {}, *totals, *args("heads chunks flags", "i32"))
     scales = args("row_scales scales", "*fp32")
@@ -308,20 +364,13 @@ def _elementwise() -> Iterator[Route]:
     for dtype in DTYPES:
         gate_args = (*args("y_then_dz dy", f"*{dtype}", 16), Arg("d_skip", "*fp32"))
         yield route(GATE, dtype, {"TILE": 32}, *operands("x d_out z", dtype), *gate_args, *_SHAPE_ARGS)
-        finish_args = (
-            *_work("initial d_final", f"*{dtype}"),
-            *_SCALE_ARGS,
-            *_work("decays self_scores sums crossings overlaps totals", "*fp32"),
-            *_work("d_dt", "*i16"),
-            *_SHAPE_ARGS,
-            *args("slices flags", "i32"),
-        )
-        yield route(FINISH, dtype, {}, *STEP_ARGS, *finish_args)
+        yield route(FINISH, dtype, {}, *_finish_args(dtype, "slices"))
 
 
 ROUTES = (
     *_hopper_routes(),
     *_hopper_fp32_routes(),
+    *_hopper_elementwise(),
     *_portable_sweeps(),
     *_chunk_products(),
     *_elementwise(),

@@ -36,6 +36,14 @@ def independence(trial: Trial, scan: Scan) -> None:
         trial.expect_same("differs from that of the same sequence among others", alone, _share(scan, together, at))
 
 
+def schedules(trial: Trial, scan: Scan) -> None:
+    """Rows whose states are handed between thread blocks have the bits of the same rows in a table of spans."""
+    spec = replace(scan.spec, labels=[[[0, scan.spec.length]]] * scan.spec.batch)
+    labels = torch.zeros(spec.batch, spec.length, dtype=torch.int32, device=trial.device)
+    expected = Scan(trial, spec, {**scan.tensors, "seq_idx": labels}).run()
+    trial.expect_same("depends on the schedule", scan.run(), expected)
+
+
 def selection(trial: Trial, scan: Scan) -> None:
     """Where this route is the first choice, unforced calls give its bits at another batch size and layout."""
     expected, what = scan.run(), "differs between this route and the one selected"

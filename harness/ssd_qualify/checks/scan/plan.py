@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import common
 from ..binding import Binder, once, repeated
-from ..cases import K_CASES, TAIL_CASES, Cases, Params, Scope
+from ..cases import K_CASES, TAIL_CASES, Cases, Check, Params, Planner, Scope
 from ..formats import FLOATS
 from ..public.plan import Host, public_checks
 from ..soak import Workloads
@@ -18,6 +18,7 @@ from .spec import ANY_DTYPE, BLOCK, PER_TOKEN
 from .subject import Scan
 
 _MARKERS = {"scan.spans_from_offsets": "cu_seqlens", "scan.spans_from_labels": "seq_idx"}
+_LOOKAHEAD = {"scan.lookahead", "scan_backward.reverse_lookahead"}  # launched only for a few long rows
 _ALL_OFF: Params = {"D": None, "z": False, "bias": False, "softplus": False, "initial": None, "final": False}
 
 
@@ -284,6 +285,45 @@ def _repeat(scope: Scope) -> Params:
     return _base(scope, **large, **_packed_if_needed(scope, [30, 70]))
 
 
+def _wraps(scope: Scope) -> bool:
+    """Whether this is a sweep that hands states on when its last round would leave SMs idle."""
+    is_sweep = bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
+    has_handoffs = any(_LOOKAHEAD & set(route["slots"]) for route in scope.table)
+    return is_sweep and has_handoffs and scope.route["language"] == "cuda" and scope.precision != "fp32"
+
+
+def _wrapped(scope: Scope) -> Params:
+    """A little more than one round of pairs, and just enough blocks."""
+    dstate = scope.route["admits"]["max_dstate"]
+    return _base(scope, batch=5, heads=56, groups=8, length=8 * dstate + 6, headdim=64, dstate=dstate)
+
+
+def _few_chains(scope: Scope) -> list[Params]:
+    plain = {"batch": 1, "heads": 2, "groups": 1, "headdim": 64, "decay": "slow"}
+    return [
+        {**plain, "length": 3080, "heads": 3, "dstate": 72},
+        {**plain, "length": 4096, "dstate": 256, "dtypes": {"initial_states": "bf16"}},
+        {**plain, "length": 3199, "batch": 2, "groups": 2, "dstate": 13},
+        {**plain, "length": 3073, "heads": 1, "headdim": 192, "dstate": 136, **_ALL_OFF},
+    ][: None if scope.full else 1]
+
+
+def _handoffs(scope: Scope) -> Cases:
+    """Calls whose states are handed between thread blocks are within the bounds of float64."""
+    if scope.slots & _LOOKAHEAD:
+        yield "", {"base": _base(scope), "variants": _few_chains(scope)}
+    elif _wraps(scope) and (scope.precision, scope.fit("dstate", 256), scope.backward) == ("bf16", 64, False):
+        yield "", {"base": _wrapped(scope), "variants": [{"decay": "slow"}]}
+
+
+def _schedules(scope: Scope) -> Cases:
+    if scope.slots & _LOOKAHEAD:
+        yield "", {"base": _base(scope), "variants": [*_few_chains(scope), {**_few_chains(scope)[0], "heads": 21}]}
+    elif _wraps(scope):
+        whole, rounds = {"length": 12 * scope.fit("dstate", 256)}, {"batch": 3, "heads": 97, "groups": 1, "headdim": 128}
+        yield "", {"base": {**_wrapped(scope), "decay": "slow"}, "variants": [{}, whole, rounds]}
+
+
 def _soak(scope: Scope) -> Workloads:
     """A backward call launches every kernel of its dtype and dstate, so the sweeps' cases soak the others too.
 
@@ -297,6 +337,11 @@ def _soak(scope: Scope) -> Workloads:
     if not in_cuda and route["tile"].get("channels", 64) < 64:
         base["batch"] = 4
     packed = {**base, **bare, **_packing("cu_seqlens", lengths)}
+    if scope.slots & _LOOKAHEAD:
+        yield "", {**base, "batch": 1, "length": 3100, "heads": 16, "groups": 8, "dstate": 128, "z": False}, scaled
+        return
+    if _wraps(scope) and (not scope.backward or (scope.precision, widest) in (("bf16", 128), ("fp16", 64))):
+        yield "wrapped", {**_wrapped(scope), "z": False}, scaled
     if marker:
         yield "", {**base, **_packing(marker, lengths, rows=1), "dtype": "bf16", "z": False}, scaled
     elif not scope.backward:
@@ -356,7 +401,7 @@ def _huge(scope: Scope) -> Cases:
 
 
 _bind = Binder(Scan)
-_SHARED = (
+_ANY_CALL = (
     _bind.sweep(_lengths, "full quick sanitizer interpreter"),
     _bind.sweep(_races, "sanitizer"),
     _bind.sweep(_tiles, "emulator"),
@@ -378,21 +423,39 @@ _SHARED = (
     _bind(common.model, once(_model), "full", exclusive=True, layout="projection"),
     _bind(common.far_strides, _far_strides, "full first", exclusive=True, views=_far_views),
     _bind(common.huge, _huge, "full", exclusive=True, aliases={"batch": "rows"}),
+)
+_HANDOFFS = (
+    _bind.sweep(_handoffs, "full quick sanitizer"),
+    _bind(checks.schedules, _schedules, "full"),
     _bind.soak(_soak),
 )
 # An interpreted backward takes seconds, so the interpreter suite leaves out the checks that make many calls.
 _MANY_CALLS = ("bad_boundaries", "non_finite", "chunk_size", "strides")
 
+
+def _but_for_lookahead(*rows: Check) -> Iterator[Check]:
+    def planner(cases: Planner) -> Planner:
+        return lambda scope: iter(()) if scope.slots & _LOOKAHEAD else cases(scope)
+
+    return (replace(row, cases=planner(row.cases)) for row in rows)
+
+
 CHECKS = {
     "scan": (
-        *_SHARED,
-        _bind(checks.prefix, _prefix, "full quick first"),
-        _bind(checks.later_tokens, _later_tokens, "full first"),
-        _bind(checks.cut, _cut, "full quick first"),
+        *_but_for_lookahead(*_ANY_CALL),
+        *_HANDOFFS,
+        *_but_for_lookahead(
+            _bind(checks.prefix, _prefix, "full quick first"),
+            _bind(checks.later_tokens, _later_tokens, "full first"),
+            _bind(checks.cut, _cut, "full quick first"),
+        ),
         *public_checks(RandomScan, Host("scan.forward", {}, turns=1)),
     ),
     "scan_backward": (
-        *(replace(row, suites=row.suites - {"first"}) if row.name in _MANY_CALLS else row for row in _SHARED),
+        *_but_for_lookahead(
+            *(replace(row, suites=row.suites - {"first"}) if row.name in _MANY_CALLS else row for row in _ANY_CALL)
+        ),
+        *_HANDOFFS,
         *public_checks(RandomScan, Host("scan_backward.states", {}, turns=2)),
         *public_checks(RandomLayer, Host("scan_backward.states", {}, turns=1, needs=("norm.forward",)), "layer"),
     ),
