@@ -141,7 +141,6 @@ def _hopper_routes() -> Iterator[Route]:
             defines={"STAGES": 4},
             args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype), Arg("ready", "*u8"), Arg("split_from", "i32")),
             tile={"tokens": CHUNK, "channels": BLOCK_P},
-            max_local_bytes=16,
         )
         for dstate, states in ((64, 64), (MAX_DSTATE, 128)):
             maps = args("x dy B C states initial d_states d_final d_scores", TENSOR_MAP)
@@ -337,7 +336,7 @@ def _hopper_elementwise() -> Iterator[Route]:
         step = slot.partition(".")[2]
         source = cuda_source("scan", step, "bf16", 32 * heads, 4 * heads * (CHUNK + 4), {})  # it serves every dtype
         tile = {"tokens": CHUNK, "heads": heads}
-        yield Route(f"scan.{step}.hopper", (slot,), {}, source, arguments, HOPPER, tile=tile, max_local_bytes=16)
+        yield Route(f"scan.{step}.hopper", (slot,), {}, source, arguments, HOPPER, tile=tile, max_local_bytes=32)
 
 
 def _elementwise() -> Iterator[Route]:
