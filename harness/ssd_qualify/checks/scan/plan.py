@@ -425,7 +425,7 @@ _ANY_CALL = (
     _bind(common.huge, _huge, "full", exclusive=True, aliases={"batch": "rows"}),
 )
 _HANDOFFS = (
-    _bind.sweep(_handoffs, "full quick sanitizer"),
+    _bind.sweep(_handoffs, "full quick sanitizer interpreter"),
     _bind(checks.schedules, _schedules, "full"),
     _bind.soak(_soak),
 )
