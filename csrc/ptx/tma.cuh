@@ -13,6 +13,15 @@ DEVICE void tma_load(u32 smem_tile, const TensorMap& map, const Coordinates& at,
       "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]), "r"(at.axis[4]) : "memory");
 }
 
+// The same for a box that nothing reads again, so that it does not push other lines out of L2.
+DEVICE void tma_load_evict_first(u32 smem_tile, const TensorMap& map, const Coordinates& at, u32 barrier) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], policy;\n}" ::"r"(smem_tile), "l"(&map), "r"(barrier),
+      "r"(at.axis[0]), "r"(at.axis[1]), "r"(at.axis[2]), "r"(at.axis[3]), "r"(at.axis[4]) : "memory");
+}
+
 #define TMA_LOAD_3D(modifiers, operands)                                                                \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers  \
                " [%0], [%1, {%3, %4, %5}], [%2]" operands ";" ::"r"(to), "l"(&map), "r"(barrier),       \

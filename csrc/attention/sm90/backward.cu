@@ -1,9 +1,12 @@
 // The gradients of attention on Hopper: dq, or with OF_KEYS, dk and dv. attention/backward_kernel.py has the equations.
 //
-// A tile is 128 tokens of one head, and owns their gradients, so nothing is atomic. It keeps its own pair of operands in
-// shared memory, (q, d_out) or (k, v), while the other pair streams past in blocks. A tile of keys meets the heads of
-// its group in order. The kernel is persistent. One warp schedules tiles and loads their own pair, one loads the blocks,
-// and each of two consumer warpgroups owns 64 tokens.
+// A tile is 128 tokens of one head, and owns their gradients, so nothing is atomic. It keeps its own pair of operands,
+// (q, d_out) or (k, v), in shared memory, while the other pair streams past in blocks. The kernel is persistent. One
+// warp schedules tiles and loads their own pair, one loads the blocks, and each of two warpgroups owns 64 tokens.
+//
+// A tile of keys meets a squad, which is up to SQUAD heads of its group, so that few key heads still fill the GPU. If a
+// group has several squads, their shares are float32, and totals.cu adds them. It takes the blocks from the last to the
+// first, so that causal tiles which start together read the same ones, from L2.
 #include "attention/sm90/products.cuh"
 #include "attention/sm90/scheduler.cuh"
 #include "attention/sm90/sequences.cuh"
@@ -29,9 +32,28 @@ DEVICE Reach reach_of(const Sequences& all) {
   return OF_KEYS ? Reach{all.ahead, all.behind} : Reach{all.behind, all.ahead};
 }
 
+DEVICE int own_heads(const Sequences& all) { return OF_KEYS ? all.heads / u32(all.group) : all.heads; }
+DEVICE int squads_of(const Sequences& all) { return OF_KEYS ? (all.group + SQUAD - 1) / u32(SQUAD) : 1; }
+
+// The steps of a tile, whose `piece` is its squad.
+struct Steps {
+  int heads, left, block, turn = 0;
+
+  DEVICE Steps(const Sequences& all, int squad, int begin, int end)
+      : heads(OF_KEYS ? min(all.group - squad * SQUAD, SQUAD) : 1), left(heads * (end - begin)),
+        block(OF_KEYS ? end - 1 : begin) {}
+
+  // Returns whether there is another.
+  DEVICE bool advance() {
+    if (!OF_KEYS) ++block;
+    else if (++turn == heads) turn = 0, --block;
+    return --left;
+  }
+};
+
 // The host has zeroed the gradients of tokens that no tile covers.
 DEVICE Tile locate(const Sequences& all, const Schedule& schedule, Schedule::Item item) {
-  const int heads = OF_KEYS ? all.heads / u32(all.group) : all.heads, row = item.track / u32(heads);
+  const int track = item.track / u32(squads_of(all)), heads = own_heads(all), row = track / u32(heads);
   int slot = OF_KEYS ? item.rank : schedule.slots - 1 - item.rank, sequence = row;
   if (all.are_packed())
     sequence = all.find(slot, OF_KEYS ? all.key_starts : all.offsets, OF_KEYS ? all.capacity : all.queries, ROWS);
@@ -44,7 +66,8 @@ DEVICE Tile locate(const Sequences& all, const Schedule& schedule, Schedule::Ite
   const int low = max(position - reach_of(all).before, 0);
   const int high = min(position + tokens + reach_of(all).after, other.count);
   return {low < high ? max(tokens, 0) : 0, low / BLOCK, (high - 1) / BLOCK + 1, position, other.count,
-          own.start + slot * ROWS, item.track - row * heads, row, other.start};
+          own.start + slot * ROWS, track - row * heads, row, other.start, sequence,
+          item.track - track * squads_of(all)};
 }
 
 // Loads TOKENS rows of both operands of a pair, a box for each lane. Only `count` tokens belong to the sequence. The
@@ -66,25 +89,34 @@ DEVICE void load_pair(u32 to, u32 barrier, const TensorMap& first, const TensorM
 }
 
 DEVICE void store(Shared& shared, const Sequences& all, const Tile tile, int warp, Accumulator (&sums)[PARTS],
-                  float factor, u16* gradient) {
-  const int heads = OF_KEYS ? all.heads / u32(all.group) : all.heads, tokens = OF_KEYS ? all.capacity : all.queries;
+                  float factor, u16* gradient, i64 share_size) {
+  const int heads = own_heads(all), tokens = OF_KEYS ? all.capacity : all.queries;
+  const i64 first = ((i64(tile.row) * tokens + tile.token + 16 * warp) * heads + tile.head) * all.width;
+  const i64 stride = i64(heads) * all.width;
   for_elements(sums, [&](float& sum, int, int) { sum = fmaf(sum, factor, 0.f); });
+  if (squads_of(all) > 1) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = lane_index() / 4 + 8 * half;
+      float* const share = reinterpret_cast<float*>(gradient) + tile.piece * share_size + first + row * stride;
+      if (16 * warp + row < tile.tokens) store_row(share, sums, half, all.width);
+    }
+    return;
+  }
   Fragment rounded[PARTS];
   narrow(rounded, sums);
-  u16* const first = gradient + ((i64(tile.row) * tokens + tile.token + 16 * warp) * heads + tile.head) * all.width;
   UNROLL for (int part = 0; part < PARTS; ++part) {
-    const Place place{first + 64 * part, i64(heads) * all.width, tile.tokens - 16 * warp, all.width - 64 * part};
+    const Place place{gradient + first + 64 * part, stride, tile.tokens - 16 * warp, all.width - 64 * part};
     store_through(shared_address(shared.scratch[warp]), rounded[part], place);
   }
 }
 
 // `own_scored` and `other_scored` are q and k, in either order, and `own_paired` and `other_paired` are d_out and v.
-// `gradient` is dq or dk.
+// `gradient` is dq or dk. With several squads, it and `dv` hold a share of `share_size` floats for each.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopper(
     const __grid_constant__ TensorMap own_scored, const __grid_constant__ TensorMap own_paired,
     const __grid_constant__ TensorMap other_scored, const __grid_constant__ TensorMap other_paired,
     u16* gradient, u16* dv, const float* lse, const float* means, float scale, float gradient_scale,
-    SEQUENCES_PARAMETERS, SCHEDULE_PARAMETERS) {
+    SEQUENCES_PARAMETERS, SCHEDULE_PARAMETERS, i64 share_size) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Sequences all{SEQUENCES_ARGUMENTS};
@@ -93,7 +125,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
   Ring<STAGES> other{shared_address(shared.other_ring)};
   const auto own_stage = [&] { return shared_address(shared.own) + own.index() * 2 * OWN_BYTES; };
   const auto other_stage = [&] { return shared_address(shared.other) + other.index() * 2 * BLOCK_BYTES; };
-  const int sharers = OF_KEYS ? group : 1;
   if (threadIdx.x == 0) {
     queue.ring.initialise(1, CONSUMER_WARPS + 1), own.initialise(1, CONSUMER_WARPS);
     other.initialise(OF_KEYS ? 33 : 1, CONSUMER_WARPS);
@@ -104,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
   if (warp >= CONSUMER_WARPS) {
     setmaxnreg_dec<40>();
     if (warp == CONSUMER_WARPS) {
-      const Schedule schedule{counter, items, tracks, slots, section};
+      const Schedule schedule{SCHEDULE_ARGUMENTS};
       schedule.run(queue, [&](Schedule::Item item) { return locate(all, schedule, item); }, [&](const Tile& tile) {
         own.wait_empty();
         load_pair<ROWS>(own_stage(), own.full_barrier(), own_scored, own_paired, tile.row, tile.head, tile.token,
@@ -113,20 +144,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
       });
     } else if (warp == CONSUMER_WARPS + 1) {
       queue.for_each([&](const Tile& tile) {
-        const int first_head = OF_KEYS ? tile.head * group : tile.head / u32(group);
-        _Pragma("unroll 1") for (int head = first_head; head < first_head + sharers; ++head)
-          _Pragma("unroll 1") for (int block = tile.begin; block < tile.end; ++block, ++other.step) {
-            const int token = tile.start + block * BLOCK, count = tile.length - block * BLOCK;
-            other.wait_empty();
-            load_pair<BLOCK>(other_stage(), other.full_barrier(), other_scored, other_paired, tile.row, head, token,
-                             count);
-            UNROLL for (int i = 0; i < OF_KEYS * BLOCK / 32; ++i) {
-              const int query = 32 * i + lane, at = (tile.row * heads + head) * queries + token + min(query, count - 1);
-              float(&to)[2][BLOCK] = shared.statistics[other.index()];
-              cp_async_4(to[0] + query, lse + at), cp_async_4(to[1] + query, means + at);
-            }
-            if (OF_KEYS) mbarrier_arrive_after_cp_async(other.full_barrier());
+        const int first_head = OF_KEYS ? tile.head * group + tile.piece * SQUAD : tile.head / u32(group);
+        Steps steps(all, tile.piece, tile.begin, tile.end);
+        _Pragma("unroll 1") do {
+          const int head = first_head + steps.turn, token = tile.start + steps.block * BLOCK;
+          const int count = tile.length - steps.block * BLOCK;
+          other.wait_empty();
+          load_pair<BLOCK>(other_stage(), other.full_barrier(), other_scored, other_paired, tile.row, head, token,
+                           count);
+          UNROLL for (int i = 0; i < OF_KEYS * BLOCK / 32; ++i) {
+            const int query = 32 * i + lane, at = (tile.row * heads + head) * queries + token + min(query, count - 1);
+            float(&to)[2][BLOCK] = shared.statistics[other.index()];
+            cp_async_4(to[0] + query, lse + at), cp_async_4(to[1] + query, means + at);
           }
+          if (OF_KEYS) mbarrier_arrive_after_cp_async(other.full_barrier());
+          ++other.step;
+        } while (steps.advance());
       });
       cp_async_wait_all();
     }
@@ -147,8 +180,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
       Accumulator sums[PARTS], value_sums[PARTS];
       clear(sums), clear(value_sums);
       own.wait_full();
-      int left = sharers * (end - begin), block = begin;
+      Steps steps(all, uniform(tile.piece), begin, end);
       _Pragma("unroll 1") do {
+        const int block = steps.block;
         const u32 mine = own_stage() + warp / 4 * part_bytes(64), theirs = other_stage();
         const auto statistic = [&](int which, int row, int column) {
           if (!OF_KEYS) return which ? of_rows[row].y : of_rows[row].x;
@@ -171,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
         fence_operands(weights);
         wgmma_wait<0>();
         fence_operands(slopes);
-        if (left == 1) own.release();
+        if (steps.left == 1) own.release();
         for_elements(slopes, [&](float& slope, int row, int column) {
           const int i = column / 8 * 4 + 2 * row + column % 2;
           slope = weights[i / 32][i % 32] * (slope - statistic(1, row, column));
@@ -185,10 +219,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
         fence_operands(sums), fence_operands(rounded_slopes);
         if (OF_KEYS) fence_operands(value_sums), fence_operands(rounded_weights);
         other.release();
-        block = block + 1 < end ? block + 1 : begin;
-      } while (--left);
-      store(shared, all, tile, warp, sums, gradient_scale, gradient);
-      if (OF_KEYS) store(shared, all, tile, warp, value_sums, 1.f, dv);
+      } while (steps.advance());
+      store(shared, all, tile, warp, sums, gradient_scale, gradient, share_size);
+      if (OF_KEYS) store(shared, all, tile, warp, value_sums, 1.f, dv, share_size);
     });
   }
 }

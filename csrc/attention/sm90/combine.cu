@@ -1,5 +1,5 @@
-// Joins the pieces that forward.cu has left, with the arithmetic by which it joins them itself. A warp takes one head of
-// one query. It is a dependent launch, and finds its sequence while forward.cu still runs.
+// Joins the pieces that forward.cu has left, with the arithmetic by which it joins them itself. A warp takes one head
+// of one query. It is a dependent launch, and finds its sequence while forward.cu still runs.
 #include "attention/sm90/sequences.cuh"
 #include "ptx/griddepcontrol.cuh"
 #include "ptx/mbarrier.cuh"
@@ -31,12 +31,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_combine_hopper(
     UNROLL for (int i = 0; i < BATCH; ++i) {
       const int at = index * pieces + min(first + i, end - 1);
       totals[i] = __ldcg(reinterpret_cast<const float2*>(partial_totals) + at);
+      const float4* vectors = reinterpret_cast<const float4*>(partial_sums + at * width) + lane_index();
       UNROLL for (int j = 0; j < VECTORS; ++j)
-        if (channel(j) < width) open[i][j] = __ldcg(reinterpret_cast<const float4*>(partial_sums + at * width + channel(j)));
+        if (channel(j) < width) open[i][j] = __ldcg(vectors + 32 * j);
     }
     UNROLL for (int i = 0; i < BATCH; ++i) {
       if (first + i >= end) break;
-      const float joint = fmaxf(peak, totals[i].x), kept = exp2_fast(peak - joint), share = exp2_fast(totals[i].x - joint);
+      const float joint = fmaxf(peak, totals[i].x);
+      const float kept = exp2_fast(peak - joint), share = exp2_fast(totals[i].x - joint);
       peak = joint, total = fmaf(totals[i].y, share, total * kept);
       UNROLL for (int j = 0; j < VECTORS; ++j) {
         const float terms[4] = {open[i][j].x, open[i][j].y, open[i][j].z, open[i][j].w};

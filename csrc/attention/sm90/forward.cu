@@ -2,7 +2,7 @@
 //
 // The kernel is persistent and warp-specialised. The rows of a tile are the `pack` heads of each of its tokens, which
 // share their keys. Each consumer warpgroup owns 64 rows. The producer warpgroup has a warp that schedules tiles and
-// loads their queries, one that loads keys and values, and two that screen values.
+// loads their queries, one that loads keys, one that loads values, and one that screens those.
 //
 // A warpgroup starts the scores of a block together with the weighted sum of the block before, and computes the softmax
 // under the latter. Warpgroups take turns to start theirs, so that one's products also run under another's softmax.
@@ -24,7 +24,8 @@ DEVICE Tile locate(const Sequences& all, const Schedule& schedule, Schedule::Ite
   int slot = schedule.slots - 1 - item.rank;
   const int sequence = all.are_packed() ? all.find(slot, all.offsets, all.queries, size) : row;
   const Range queries = all.queries_of(sequence), keys = all.keys_of(sequence);
-  const int tokens = max(min(queries.count - slot * size, size), 0), position = keys.count - queries.count + slot * size;
+  const int tokens = max(min(queries.count - slot * size, size), 0);
+  const int position = keys.count - queries.count + slot * size;
   int low = max(position - all.behind, 0), high = min(position + tokens + all.ahead, keys.count);
   if (is_split) low = max(low, item.piece * PIECE), high = min(high, (item.piece + 1) * PIECE);
   const bool sees_keys = low < high;
@@ -88,7 +89,7 @@ struct Consumer {
       if (block >= interior.end) hide_after(scores, {last_seen(0, block), last_seen(1, block)}, hidden);
       return softmax.weigh(scores, scale, kept);
     };
-    // A query that sees a value which the screeners have replaced gives NaN.
+    // A query that sees a value which the screener has replaced gives NaN.
     const auto note_spoiled = [&](int block) {
       if (interior.holds(block)) return;
       const u32* marks = pipe.shared.spoiled[pipe.v.index()];
@@ -163,9 +164,7 @@ struct Consumer {
       const int at = ((tile.row * all.queries + query.token) * all.heads + query.head) * results.pieces + tile.piece;
       if (lane_index() % 4 == 0)
         reinterpret_cast<float2*>(results.partial_totals)[at] = {softmax.total_peak[row], softmax.total[row]};
-      float2* to = reinterpret_cast<float2*>(results.partial_sums + at * all.width) + lane_index() % 4;
-      UNROLL for (int i = 0; i < 8 * PARTS; ++i)
-        if (8 * i < all.width) to[4 * i] = {sums[i / 8][i % 8 * 4 + 2 * row], sums[i / 8][i % 8 * 4 + 2 * row + 1]};
+      store_row(results.partial_sums + at * all.width, sums, row, all.width);
     }
   }
 
@@ -206,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_forward_hoppe
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
     u16* out, i64 out_row, i64 out_token, i64 out_head, float* lse, float* partial_sums, float* partial_totals,
     const int* table, i64 table_stride, int table_words, int page_size, int page_count, int pack, int pieces,
-    float scale, SEQUENCES_PARAMETERS, SCHEDULE_PARAMETERS, int box_keys, int box_rows) {
+    float scale, SEQUENCES_PARAMETERS, SCHEDULE_PARAMETERS, int box_keys, int box_rows, int are_read_once) {
   extern __shared__ __align__(1024) char memory[];
   Pipeline pipe(*reinterpret_cast<Shared*>(memory));
   const Sequences all{SEQUENCES_ARGUMENTS};
@@ -222,13 +221,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_forward_hoppe
   if (warp >= CONSUMER_WARPS) {
     if (WARPGROUPS > 1) setmaxnreg_dec<WARPGROUPS == 2 ? 56 : 32>();
     if (warp == CONSUMER_WARPS) {
-      const Schedule schedule{counter, items, tracks, slots, section};
+      const Schedule schedule{SCHEDULE_ARGUMENTS};
       schedule.run(pipe.queue, [&](Schedule::Item item) { return locate(all, schedule, item, pack, partial_sums); },
                    [&](const Tile& tile) { load_queries(pipe, all, q, tile, box_rows); });
-    } else if (warp == CONSUMER_WARPS + 1) {
-      load_keys(pipe, all, {{table, table_words}, table_stride, page_size, page_count, box_keys}, k, v);
+    } else if (warp < CONSUMER_WARPS + 3) {
+      const Pages pages{{table, table_words}, table_stride, page_size, page_count, box_keys, bool(are_read_once)};
+      const bool of_values = warp == CONSUMER_WARPS + 2;
+      load_blocks(pipe, all, pages, of_values ? v : k, of_values);
     } else {
-      screen_values(pipe, all, warp % SCREENERS);
+      screen_values(pipe, all);
     }
   } else {
     if (WARPGROUPS > 1) setmaxnreg_inc<WARPGROUPS == 2 ? 224 : 160>();

@@ -6,7 +6,6 @@
 #include "ptx/tma.cuh"
 
 constexpr int ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS, PIECE_BLOCKS = PIECE / BLOCK;
-constexpr int SCREENERS = 2;  // warps
 constexpr u32 Q_BYTES = PARTS * part_bytes(ROWS), BLOCK_BYTES = PARTS * part_bytes(BLOCK);
 constexpr u32 TOTALS_BYTES = 16 * HEADDIM * 4;  // of one warp
 
@@ -16,7 +15,7 @@ struct Shared {
   u32 spoiled[STAGES][4];  // a bit for each key whose value was not finite
   char tile_ring[Ring<TILES_AHEAD>::BYTES], q_ring[Ring<Q_STAGES>::BYTES];
   char k_ring[Ring<STAGES>::BYTES], v_ring[Ring<STAGES>::BYTES];
-  u64 v_landed[STAGES];  // TMA completes this barrier, and the screeners then complete v's full barrier
+  u64 v_landed[STAGES];  // TMA completes this barrier, and the screener then completes v's full barrier
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the route declares too little shared memory");
 
@@ -36,19 +35,20 @@ struct Pipeline {
   DEVICE u32 v_landed() const { return shared_address(shared.v_landed) + 8 * v.index(); }
 
   DEVICE void initialise() const {
-    queue.ring.initialise(1, CONSUMER_WARPS + SCREENERS + 1);
-    q.initialise(1, CONSUMER_WARPS), k.initialise(1, CONSUMER_WARPS), v.initialise(SCREENERS, CONSUMER_WARPS);
+    queue.ring.initialise(1, CONSUMER_WARPS + 3);
+    q.initialise(1, CONSUMER_WARPS), k.initialise(1, CONSUMER_WARPS), v.initialise(1, CONSUMER_WARPS);
     UNROLL for (int stage = 0; stage < STAGES; ++stage) mbarrier_init(v_landed() + 8 * stage, 1);
   }
 };
 
-// The blocks from `begin` to before `end` are seen whole by every query of a tile. The others are its edges.
+// The keys that every query of a tile sees, and the blocks that hold no others. The other blocks are the tile's edges.
 struct Interior {
-  int begin, end;
+  int first_key, end_key, begin, end;
 
   DEVICE Interior(const Sequences& all, const Tile& tile)
-      : begin(u32(max(tile.position + tile.tokens - 1 - all.behind, 0) + BLOCK - 1) / BLOCK),
-        end(u32(max(min(tile.position + all.ahead + 1, tile.length), 0)) / BLOCK) {}
+      : first_key(max(tile.position + tile.tokens - 1 - all.behind, 0)),
+        end_key(max(min(tile.position + all.ahead + 1, tile.length), 0)),
+        begin(u32(first_key + BLOCK - 1) / BLOCK), end(u32(end_key) / BLOCK) {}
 
   DEVICE bool holds(int block) const { return block >= begin && block < end; }
 };
@@ -73,51 +73,43 @@ struct Pages {
   Integers table;
   i64 stride;
   int size, count, box;
+  bool are_read_once;
 };
 
-// Loads the blocks of one tile. Each lane takes a box, and a box that holds no key that the tile sees is left out.
-struct KeyLoader {
-  const Pages& pages;
-  int parts, head, row, start, first, length;
-  i64 entries;
-
-  DEVICE KeyLoader(const Sequences& all, const Pages& pages, const Tile& tile)
-      : pages(pages), parts(parts_of(all)), head(tile.head / u32(all.group)), row(tile.row), start(tile.start),
-        first(max(tile.position - all.behind, 0) & -pages.box),
-        length(min(tile.position + tile.tokens + all.ahead, tile.length)), entries(tile.sequence * pages.stride) {}
-
-  DEVICE Coordinates place_of(int key) const {
-    if (!pages.table.words) return {0, head, start + key, row};
-    const int entry = key / u32(pages.size);
-    return {0, head, key - entry * pages.size, pages.table.clamped(entries + entry, 0, pages.count - 1)};
-  }
-
-  DEVICE void load(Ring<STAGES>& ring, u32 stage, u32 barrier, const TensorMap& map, int block) const {
-    const int low = max(block * BLOCK, first), high = min((block + 1) * BLOCK, length);
-    int key = low + lane_index() * pages.box;
-    Coordinates at = place_of(key < high ? key : low);  // the table is read during the wait
-    ring.wait_empty();
-    if (lane_index() == 0) mbarrier_arrive_expect_tx(barrier, parts * part_bytes(high - low + pages.box - 1 & -pages.box));
-    __syncwarp();
-    while (key < high) {
-      UNROLL for (int part = 0; part < PARTS; ++part) {
-        at.axis[0] = 64 * part;
-        if (part < parts) tma_load(stage + part * part_bytes(BLOCK) + part_bytes(key - block * BLOCK), map, at, barrier);
-      }
-      if ((key += 32 * pages.box) < high) at = place_of(key);
-    }
-    __syncwarp();
-    ++ring.step;
-  }
-};
-
-DEVICE void load_keys(Pipeline& pipe, const Sequences& all, const Pages& pages, const TensorMap& k, const TensorMap& v) {
+// Loads the keys or the values of every tile. Each lane takes a box, and a box with no key that the tile sees is left
+// out. Starting the boxes of small pages takes a warp about as long as they take to arrive, so k and v have one each.
+DEVICE void load_blocks(Pipeline& pipe, const Sequences& all, Pages pages, const TensorMap& map, bool of_values) {
+  Ring<STAGES> ring{of_values ? pipe.v.barriers : pipe.k.barriers};
+  const u32 stages = of_values ? pipe.v_stage() : pipe.k_stage();
   pipe.queue.for_each([&](const Tile& tile) {
-    const KeyLoader loader(all, pages, tile);
-    const int begin = tile.begin, end = tile.end;
-    _Pragma("unroll 1") for (int block = begin; block <= end; ++block) {  // in the order in which they are needed
-      if (block < end) loader.load(pipe.k, pipe.k_stage(), pipe.k.full_barrier(), k, block);
-      if (block > begin) loader.load(pipe.v, pipe.v_stage(), pipe.v_landed(), v, block - 1);
+    const int head = tile.head / u32(all.group), box = pages.box;
+    const int end = min(min(tile.position + tile.tokens + all.ahead, tile.length), tile.end * BLOCK);
+    const auto entry_of = [&](int key) {
+      return pages.table.words && key < end ? pages.table.load(tile.sequence * pages.stride + key / u32(pages.size))
+                                            : int2{};
+    };
+    int low = max(tile.begin * BLOCK, max(tile.position - all.behind, 0) & -box);
+    int2 ahead = entry_of(low + lane_index() * box);
+    _Pragma("unroll 1") for (int next; low < end; low = next, ++ring.step) {
+      next = (low | BLOCK - 1) + 1;
+      const int high = min(next, end), bytes = parts_of(all) * part_bytes(high - low + box - 1 & -box);
+      const u32 barrier = of_values ? pipe.v_landed() + 8 * ring.index() : ring.full_barrier();
+      int2 entry = ahead;
+      ahead = entry_of(next + lane_index() * box);
+      ring.wait_empty();
+      if (lane_index() == 0) mbarrier_arrive_expect_tx(barrier, bytes);
+      __syncwarp();
+      for (int key = low + lane_index() * box; key < high;) {
+        Coordinates at{0, head, tile.start + key, tile.row};
+        if (pages.table.words) at = {0, head, int(key % u32(pages.size)), pages.table.clamped(entry, pages.count - 1)};
+        _Pragma("unroll 1") for (int part = 0; part < parts_of(all); ++part, at.axis[0] += 64) {
+          const u32 to = stages + ring.index() * BLOCK_BYTES + part * part_bytes(BLOCK) + part_bytes(key & BLOCK - 1);
+          if (pages.are_read_once) tma_load_evict_first(to, map, at, barrier);
+          else tma_load(to, map, at, barrier);
+        }
+        if ((key += 32 * box) < high) entry = entry_of(key);
+      }
+      __syncwarp();
     }
   });
 }
@@ -127,10 +119,9 @@ DEVICE u32 note_non_finite(u32 noted, const uint4& vector) {
   return fma_x2(vector.x, 0, fma_x2(vector.y, 0, fma_x2(vector.z, 0, fma_x2(vector.w, 0, noted))));
 }
 
-// A weight of 0 does not hide an Inf or NaN. So in an edge block, a value that holds one is replaced by zeros, and its
-// key is marked, for the queries that do see it. That also covers stale pages, and boxes that were not loaded.
-DEVICE void screen_values(Pipeline& pipe, const Sequences& all, int warp) {
-  constexpr int KEYS = BLOCK / SCREENERS;
+// A weight of 0 does not hide an Inf or NaN. So outside the interior, a value that holds one is replaced by zeros, and
+// its key is marked, for the queries that do see it. That also covers stale pages, and boxes that were not loaded.
+DEVICE void screen_values(Pipeline& pipe, const Sequences& all) {
   const int lane = lane_index();
   pipe.queue.for_each([&](const Tile& tile) {
     const Interior interior(all, tile);
@@ -140,11 +131,14 @@ DEVICE void screen_values(Pipeline& pipe, const Sequences& all, int warp) {
         mbarrier_arrive_warp_unfenced(pipe.v.full_barrier());
         continue;
       }
-      _Pragma("unroll 1") for (int key = warp * KEYS + lane; key < (warp + 1) * KEYS; key += 32) {
-        const auto vector = [&](int i) { return pipe.v_stage() + i / 8 * part_bytes(BLOCK) + swizzle_128b(key, i % 8); };
+      _Pragma("unroll 1") for (int key = lane; key < BLOCK; key += 32) {
+        const u32 values = pipe.v_stage();
+        const auto vector = [&](int i) { return values + i / 8 * part_bytes(BLOCK) + swizzle_128b(key, i % 8); };
+        const int place = block * BLOCK + key;
         u32 noted[2] = {};
-        _Pragma("unroll 4") for (int i = 0; i < 8 * PARTS; ++i)
-          noted[i % 2] = note_non_finite(noted[i % 2], ld_shared_v4(vector(i)));
+        if (place < interior.first_key || place >= interior.end_key)
+          _Pragma("unroll 4") for (int i = 0; i < 8 * PARTS; ++i)
+            noted[i % 2] = note_non_finite(noted[i % 2], ld_shared_v4(vector(i)));
         const bool is_spoiled = noted[0] | noted[1];
         if (is_spoiled) _Pragma("unroll 1") for (int i = 0; i < 8 * PARTS; ++i) st_shared_zero_v4(vector(i));
         const u32 marks = __ballot_sync(~0u, is_spoiled);

@@ -77,6 +77,13 @@ DEVICE void narrow(Fragment (&to)[COUNT], const Accumulator (&from)[COUNT]) {
 template <int COUNT>
 DEVICE void clear(Accumulator (&d)[COUNT]) { for_elements(d, [](float& each, int, int) { each = 0.f; }); }
 
+// Stores this thread's part of one of its rows, up to `width`. `to` is the row's start.
+DEVICE void store_row(float* to, const Accumulator (&d)[PARTS], int row, int width) {
+  float2* const pairs = reinterpret_cast<float2*>(to + column_of_pair(0));
+  UNROLL for (int i = 0; i < 8 * PARTS; ++i)
+    if (8 * i < width) pairs[4 * i] = {d[i / 8][i % 8 * 4 + 2 * row], d[i / 8][i % 8 * 4 + 2 * row + 1]};
+}
+
 // Sets the columns before `first[row]`, or after `last[row]`, to `hidden`.
 template <int COUNT>
 DEVICE void hide_before(Accumulator (&d)[COUNT], const int (&first)[2], float hidden) {

@@ -51,26 +51,28 @@ struct TileQueue {
   }
 };
 
-#define SCHEDULE_PARAMETERS u32 *counter, u32 items, u32 tracks, u32 slots, u32 section
+#define SCHEDULE_PARAMETERS u32 *counter, u32 items, u32 tracks, u32 slots, u32 section, u32 last_section
+#define SCHEDULE_ARGUMENTS counter, items, tracks, slots, section, last_section
 
 // A track is a row's head, or the heads that share a tile, and has `slots` tiles. A section of tracks, whose keys fit
 // L2 together, is finished before the next. Within it the tiles go in order of rank, which puts the longest first.
+// The last section, from track `last_section` on, is large enough for its short tiles to even out the SMs.
 struct Schedule {
-  u32 *counter, items, tracks, slots, section;
+  u32 *counter, items, tracks, slots, section, last_section;
 
   struct Item { int track, rank, piece; };
 
   DEVICE Item operator[](u32 index) const {
     const u32 piece = index / (tracks * slots), within = index - piece * tracks * slots;
-    const u32 first = within / (section * slots) * section, rest = within - first * slots;
-    const u32 size = min(section, tracks - first);
+    const u32 first = min(within / (section * slots) * section, last_section), rest = within - first * slots;
+    const u32 size = first < last_section ? section : tracks - first;
     return {int(first + rest % size), int(rest / size), int(piece)};
   }
 
   // Run by one warp. `locate` gives an item's tile, or one with no tokens, and `begin` follows each tile's publication.
   //
-  // Thread blocks take items in turn, forth and back. With a counter, they do so only twice, and then take the next that
-  // is free. Each lane locates an item of its own, so that a run of empty ones costs little.
+  // Thread blocks take items in turn, forth and back. With a counter, they do so only twice, and then take the next
+  // that is free. Each lane locates an item of its own, so that a run of empty ones costs little.
   template <typename Locate, typename Begin>
   DEVICE void run(TileQueue queue, Locate locate, Begin begin) const {
     const u32 lane = lane_index(), blocks = gridDim.x;

@@ -14,10 +14,14 @@ struct Integers {
   const int* data;
   int words;
 
-  DEVICE int clamped(i64 index, int low, int high) const {
-    const i64 value = words == 1 ? __ldg(data + index) : __ldg(reinterpret_cast<const i64*>(data) + index);
-    return int(min(max(value, i64(low)), i64(high)));
+  // An element's first and last word. Nothing waits for them until they are clamped.
+  DEVICE int2 load(i64 index) const { return {__ldg(data + index * words), __ldg(data + index * words + words - 1)}; }
+
+  DEVICE int clamped(int2 element, int most) const {
+    return element.y < 0 ? 0 : words == 2 && element.y ? most : min(u32(element.x), u32(most));
   }
+
+  DEVICE int clamped(i64 index, int most) const { return clamped(load(index), most); }
 };
 
 struct Range { int start, count; };
@@ -31,15 +35,15 @@ struct Sequences {
   // The queries before the first packed sequence count as sequence -1, and those after the last as one more.
   DEVICE Range queries_of(int sequence) const {
     if (!are_packed()) return {0, queries};
-    const int start = sequence < 0 ? 0 : offsets.clamped(sequence, 0, queries);
-    const int end = sequence < sequences ? offsets.clamped(sequence + 1, 0, queries) : queries;
+    const int start = sequence < 0 ? 0 : offsets.clamped(sequence, queries);
+    const int end = sequence < sequences ? offsets.clamped(sequence + 1, queries) : queries;
     return {start, max(end - start, 0)};
   }
 
   DEVICE Range keys_of(int sequence) const {
     if (sequence < 0 || sequence >= sequences) return {0, 0};
-    const int start = key_starts.words ? key_starts.clamped(sequence, 0, capacity) : 0;
-    const int end = key_ends.words ? key_ends.clamped(sequence, 0, capacity) : capacity;
+    const int start = key_starts.words ? key_starts.clamped(sequence, capacity) : 0;
+    const int end = key_ends.words ? key_ends.clamped(sequence, capacity) : capacity;
     return {start, max(end - start, 0)};
   }
 
@@ -48,7 +52,7 @@ struct Sequences {
   DEVICE int find(int& slot, const Integers& cuts, int limit, int size) const {
     int low = -1, first = 0;
     for (int high = sequences; low < high;) {
-      const int middle = (low + high + 1) >> 1, start = cuts.clamped(middle, 0, limit) / u32(size) + middle + 1;
+      const int middle = (low + high + 1) >> 1, start = cuts.clamped(middle, limit) / u32(size) + middle + 1;
       if (start <= slot) low = middle, first = start;
       else high = middle - 1;
     }
@@ -61,7 +65,7 @@ struct Sequences {
     int low = -1;
     for (int high = sequences; low < high;) {
       const int middle = (low + high + 1) >> 1;
-      if (offsets.clamped(middle, 0, queries) <= token) low = middle;
+      if (offsets.clamped(middle, queries) <= token) low = middle;
       else high = middle - 1;
     }
     return low;

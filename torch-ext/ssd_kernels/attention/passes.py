@@ -78,7 +78,8 @@ def backward(call: Call, d_out: torch.Tensor, result: torch.Tensor, lse: torch.T
     (batch, queries, heads, headdim), place, width = call.q.shape, call.q.device, padded(call.q.shape[3])
     dq, dk, dv = gradients = [empty((*each.shape[:3], width), each.dtype, place) for each in call[:3]]
     is_empty = not dq.numel() or not dk.numel()
-    if is_empty or _may_leave_tokens_out(call):
+    is_zeroed = is_empty or _may_leave_tokens_out(call)
+    if is_zeroed:
         for gradient in gradients:
             gradient.zero_()
     if not is_empty:
@@ -92,7 +93,7 @@ def backward(call: Call, d_out: torch.Tensor, result: torch.Tensor, lse: torch.T
         for slot, pairs, gradient, of_v in ((OF_KEYS, (k, v, q, dy), dk, dv), (OF_QUERIES, (q, dy, k, v), dq, None)):
             route = _select(device, slot, dtype=DTYPE_NAMES[dq.dtype], headdim=headdim)
             FAMILIES[route.family].launch_backward(
-                route, device, sequences, pairs, gradient=gradient, dv=of_v, lse=lse, means=means, **scales
+                route, device, sequences, pairs, is_zeroed, gradient=gradient, dv=of_v, lse=lse, means=means, **scales
             )
     return [unpadded(gradient, headdim) for gradient in gradients]
 

@@ -32,7 +32,7 @@ def launch_combine(route: Route, forward: Route, device: Device, sequences: Sequ
 
 
 def launch_backward(
-    route: Route, device: Device, sequences: Sequences, pairs: Sequence[Operand], **values: Any
+    route: Route, device: Device, sequences: Sequences, pairs: Sequence[Operand], is_zeroed: bool, **values: Any
 ) -> None:
     batch, tokens, heads, _ = pairs[0].shape
     tracks, slots = batch * heads, sequences.slots(tokens, route.tile["rows"])

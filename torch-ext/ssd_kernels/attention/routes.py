@@ -11,10 +11,11 @@ from ..runtime.route import DTYPES, CudaSource, Route, TritonSource
 from ..runtime.targets import CDNA, EVERYWHERE, HOPPER, NVIDIA, NVIDIA_BUT_HOPPER, RDNA
 
 FORWARD, COMBINE = "attention.forward", "attention.combine"
-MEANS, OF_QUERIES, OF_KEYS = (f"attention_backward.{step}" for step in ("means", "queries", "keys"))
+MEANS, OF_QUERIES, OF_KEYS, TOTALS = (f"attention_backward.{step}" for step in ("means", "queries", "keys", "totals"))
 
 MAX_HEADDIM = 256
 PIECE = 1024  # keys whose sums start afresh, so that another SM can take them
+SQUAD = 4  # heads of a group whose terms of dk and dv one of Hopper's tiles sums
 LOWEST = -3e38  # a softmax's peak until it has seen a key. Unlike -inf, it can be subtracted from itself.
 
 # Each is given as a tuple of problem.py, whose first fields these are.
@@ -30,7 +31,7 @@ _PAGES = items(
 )
 _PARTIALS = args("partial_sums partial_totals", "*fp32", 16)
 _SCALES = args("scale gradient_scale", "fp32")
-_SCHEDULE = (Arg("counter", "*i32"), *args("items tracks slots section", "i32"))
+_SCHEDULE = (Arg("counter", "*i32"), *args("items tracks slots section last_section", "i32"))
 _PAIRS = "own_scored own_paired other_scored other_paired"
 
 
@@ -69,7 +70,12 @@ def _hopper_forward(dtype: str, headdim: int, warpgroups: int, block: int, stage
     return _hopper(
         *(FORWARD, dtype, headdim),
         _cuda("forward", dtype, 128 * (warpgroups + 1), shared, **defines, SLACK="8.f"),
-        args=(*args("q k v", TENSOR_MAP), *_forward_args(dtype), *_SCHEDULE, *args("box_keys box_rows", "i32")),
+        args=(
+            *args("q k v", TENSOR_MAP),
+            *_forward_args(dtype),
+            *_SCHEDULE,
+            *args("box_keys box_rows are_read_once", "i32"),
+        ),
         tile={"rows": rows, "keys": block, "channels": headdim, "piece": PIECE},
         max_local_bytes=64 if headdim == 256 else 0,  # the sums alone take half of the registers
     )
@@ -80,8 +86,8 @@ def _hopper_backward(slot: str, dtype: str, headdim: int, block: int, stages: in
     defines = {"HEADDIM": headdim, "BLOCK": block, "STAGES": stages, "OWN_STAGES": own_stages}
     return _hopper(
         *(slot, dtype, headdim),
-        _cuda("backward", dtype, 384, shared, **defines, OF_KEYS=int(slot == OF_KEYS)),
-        args=(*args(_PAIRS, TENSOR_MAP), *_backward_args(dtype), *_SCHEDULE),
+        _cuda("backward", dtype, 384, shared, **defines, SQUAD=SQUAD, OF_KEYS=int(slot == OF_KEYS)),
+        args=(*args(_PAIRS, TENSOR_MAP), *_backward_args(dtype), *_SCHEDULE, Arg("share_size", "i64")),
         tile={"rows": 128, "keys": block, "channels": headdim},
     )
 
@@ -104,6 +110,21 @@ def _hopper_routes(dtype: str) -> Iterator[Route]:
     yield _hopper_backward(OF_QUERIES, dtype, 128, block=128, stages=2, own_stages=1)
     yield _hopper_backward(OF_KEYS, dtype, 64, block=128, stages=4, own_stages=2)
     yield _hopper_backward(OF_KEYS, dtype, 128, block=64, stages=4, own_stages=1)
+    yield Route(
+        name=f"attention.totals.hopper.{dtype}",
+        slots=(TOTALS,),
+        admits={"dtype": dtype},
+        source=_cuda("totals", dtype, 256),
+        args=(
+            Arg("shares", "*fp32", 16),
+            Arg("gradient", f"*{dtype}", 16),
+            Arg("vectors", "i64"),
+            Arg("squads", "i32"),
+        ),
+        targets=HOPPER,
+        family="sm90",
+        tile={"vectors": 256, "heads": SQUAD},
+    )
 
 
 class _Tile(NamedTuple):

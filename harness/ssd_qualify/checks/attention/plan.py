@@ -18,9 +18,19 @@ def _joins(scope: Scope) -> bool:
     return "attention.combine" in scope.slots
 
 
+def _group(scope: Scope, wanted: int) -> int:
+    """A route with a tile of heads adds the gradients of a larger group, and no other call launches it."""
+    return max(wanted, int(scope.route["tile"].get("heads", -2)) + 2)
+
+
 def _is_light(scope: Scope) -> bool:
     """A twin, or a route that differs from its bf16 sibling only in the dtype, leaves some checks to the others."""
     return scope.is_twin or scope.precision == "fp16"
+
+
+def _headdim(scope: Scope) -> int:
+    """The largest for which the route is launched."""
+    return scope.fit("headdim", 128 if "attention_backward.totals" in scope.slots else 256)
 
 
 def _base(scope: Scope, **changes: Any) -> Params:
@@ -28,9 +38,13 @@ def _base(scope: Scope, **changes: Any) -> Params:
     tile = scope.route["tile"]
     length = tile.get("rows", 0) + (75 if scope.roomy else 3)
     lengths = [3, tile["piece"] + 9] if _joins(scope) else [length, length + 6]
-    sizes = {"headdim": scope.fit("headdim", 256) - 24, "key_heads": 2, "group": 3}
+    sizes = {"headdim": _headdim(scope) - 24, "key_heads": 2, "group": _group(scope, 3)}
     if not scope.roomy:
-        sizes = {"headdim": 24, "group": 2, "window": 20} if scope.suite != "sanitizer" else {**sizes, "key_heads": 1}
+        sizes = (
+            {"headdim": 24, "group": _group(scope, 2), "window": 20}
+            if scope.suite != "sanitizer"
+            else {**sizes, "key_heads": 1}
+        )
     base = {"dtype": scope.precision, "backward": scope.backward, "lengths": [lengths] * (1 + scope.roomy)}
     return {**base, **sizes, **changes}
 
@@ -46,7 +60,7 @@ def _sweep(scope: Scope, variants: Sequence[Params], few: int) -> Cases:
 
 def _shapes(scope: Scope) -> Cases:
     """Lengths round the edges of tiles, groups of heads and odd headdims are within the bounds of float64."""
-    most, (rows, keys) = scope.fit("headdim", 256), (scope.route["tile"].get(side, 64) for side in ("rows", "keys"))
+    most, (rows, keys) = _headdim(scope), (scope.route["tile"].get(side, 64) for side in ("rows", "keys"))
     variants: list[Params] = [{}, {"headdim": most, "group": 1}, {"headdim": most // 2 + 3, "group": 7, "key_heads": 1}]
     if not _joins(scope):
         pairs = [[rows, keys], [rows + 1, 2 * keys - 1], [rows - 1, 3 * keys + 1], [1, 1], [2 * rows + 1, keys // 2]]
@@ -75,7 +89,7 @@ def _extremes(scope: Scope) -> Cases:
 def _races(scope: Scope) -> Cases:
     """A call that is small enough for racecheck passes through every stage of the pipeline."""
     lengths = [[3, scope.route["tile"]["piece"] + 9] if _joins(scope) else [70, 600]]
-    yield from _sweep(scope, [{"lengths": lengths, "group": 1, "window": 590}], 1)
+    yield from _sweep(scope, [{"lengths": lengths, "group": _group(scope, 1), "window": 590}], 1)
 
 
 def _arrangements(scope: Scope) -> Cases:
@@ -121,7 +135,7 @@ def _indices(scope: Scope) -> Cases:
 
 
 def _soak(scope: Scope) -> Workloads:
-    headdim, is_quick = scope.fit("headdim", 256), scope.route["language"] == "cuda"
+    headdim, is_quick = _headdim(scope), scope.route["language"] == "cuda"
     base = _base(scope, headdim=headdim if is_quick else 32, key_heads=8, stale=None)
     if _joins(scope):
         lengths = [[1, 100 + 170 * row] for row in range(16 if is_quick else 8)]
@@ -130,7 +144,9 @@ def _soak(scope: Scope) -> Workloads:
         lengths = [[count, count] for count in ((300, 513, 129, 250) * 4 if is_quick else (130, 70) * 4)]
         # The routes of keys launch those of queries too, and the means.
         if "attention_backward.keys" in scope.slots:
-            yield "", {**base, "lengths": lengths, "packed": True, "group": 1}, ["key_heads"]
+            yield "", {**base, "lengths": lengths, "packed": True, "group": 2 if is_quick else 1}, ["key_heads"]
+        elif "attention_backward.totals" in scope.slots:
+            yield "", {**base, "lengths": lengths[:4], "packed": True, "headdim": 64}, ["key_heads"]
     else:
         lengths = [[500, 1300], [1, 1100], [300, 300], [700, 700]] if is_quick else [[200, 200]] * 4
         yield "", {**base, "lengths": lengths, "packed": True, "group": 4}, ["key_heads"]
@@ -138,14 +154,14 @@ def _soak(scope: Scope) -> Workloads:
 
 def _model(scope: Scope) -> Params | None:
     lengths = [[1, 2048]] * 16 if _joins(scope) else [[2048, 2048]]
-    sizes = {"lengths": lengths, "headdim": scope.fit("headdim", 128), "key_heads": 4, "group": 4}
+    sizes = {"lengths": lengths, "headdim": scope.fit("headdim", 128), "key_heads": 2, "group": _group(scope, 4)}
     return None if _is_light(scope) else _base(scope, **sizes)
 
 
 def _far_strides(scope: Scope) -> Cases:
     if scope.precision != "fp16" and not _joins(scope):  # the addresses of fp16 are those of bf16
         queries = _base(scope)["lengths"][0][0]
-        base = _base(scope, lengths=[[queries, queries]] * 2, key_heads=2, group=1)
+        base = _base(scope, lengths=[[queries, queries]] * 2, key_heads=2, group=_group(scope, 1))
         yield "", {"base": base, "axes": [0, 1, 2][: 3 if scope.roomy else 1]}
 
 
