@@ -33,6 +33,8 @@ SLOTS.update(varlen_states="varlen_states.gather")
 SLOTS.update(attention="attention.forward", attention_backward="attention_backward.keys")
 SLOTS.update(rowwise="rowwise.reduction", rowwise_backward="rowwise_backward.combination")
 SLOTS.update(gemm_backward="gemm_backward.groups")
+SLOTS.update(paged_conv="paged_conv.pieces", paged_decode="paged_decode.pieces", paged_prefill="paged_prefill.move")
+SLOTS["stream.pages"] = "paged_decode.pieces"
 SLOTS.update(state_update="state_update.token", stream="stream.plan")
 
 

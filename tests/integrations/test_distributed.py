@@ -35,6 +35,11 @@ def two(k, device, tmp_path_factory):
     yield from world_of(tmp_path_factory, 2, k, device.type, interpret=device.type == "cpu")
 
 
+@pytest.mark.slow
+def test_a_row_that_is_cut_across_ranks_is_normalised_whole(three):
+    three.run(cases.sharded_norm)
+
+
 @pytest.mark.parametrize("lengths", [(70, 5, 130), (0, 9, 4), (9, 0, 4), (9, 4, 0), (0, 0, 3), (0, 0, 0)], ids=str)
 @pytest.mark.parametrize("options", [{}, BARE], ids=["full", "bare"])
 @pytest.mark.slow

@@ -2,11 +2,13 @@
 
 import importlib.util
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from tests.support.paths import ROOT
+from tests.support.public_calls import calls
 
 PACKAGE = ROOT / "torch-ext" / "ssd_kernels"
 
@@ -40,6 +42,11 @@ def stream(k):
     return cache.scan(*ones((1, 2, 1, 4), (1, 2, 1), 1, (1, 2, 1, 4), (1, 2, 1, 4)), [0])
 
 
+def public(name, k):
+    function, given = calls(k, "cpu")[name]
+    return function(**given)
+
+
 CALLS = {
     "scan": scan,
     "scan_backward": lambda k: scan(k).sum().backward(),
@@ -60,6 +67,7 @@ CALLS["residual_norm"] = CALLS["residual_norm_backward"] = lambda k: k.rms_norm_
 CALLS["varlen_states"] = CALLS["varlen_states_backward"] = lambda k: k.causal_conv1d_varlen_states(
     torch.ones(2, 4), torch.tensor([0, 2]), 3
 )
+CALLS.update({name: partial(public, name) for name in ("paged_conv", "paged_decode", "paged_prefill")})
 
 
 def a_route_of(k, operation):

@@ -257,3 +257,13 @@ def trains_like_one_process(k, device, wrapper, members=None, backend="gloo"):
             with torch.no_grad():
                 ours -= 0.1 * ours.grad
                 theirs -= 0.1 * theirs.grad
+
+
+def sharded_norm(k, device):
+    generator = torch.Generator().manual_seed(0)
+    x, z, weight = (torch.randn(shape, generator=generator) for shape in ((2, 5, 72), (2, 5, 72), 72))
+    whole = k.rmsnorm_fn(x, weight, None, z, norm_before_gate=False)
+    x, z, weight, whole = (each.chunk(dist.get_world_size(), -1)[dist.get_rank()] for each in (x, z, weight, whole))
+    out = k.sharded_rmsnorm_fn(x, weight, z)
+    torch.testing.assert_close(out, whole)
+    assert torch.equal(k.sharded_rmsnorm_fn(x[1, 3], weight, z[1, 3]), out[1, 3])

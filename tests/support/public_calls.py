@@ -54,7 +54,35 @@ def calls(k, device, length=3):
     packed = {"x": draw(length, 4), "cu_seqlens": integers(0, 1, length)}
     attend = {"q": draw(1, length, 2, 4), "k": draw(1, 4, 1, 4), "v": draw(1, 4, 1, 4), "causal": True, "scale": 0.25}
     paged = {"block_table": integers([0]), "key_ends": integers(3), "cu_seqlens": integers(0, length)}
+
+    def flat(**more):
+        given = {name: value[0] if name in ("x", "dt", "B", "C", "z") else value for name, value in tokens().items()}
+        lists = {"slots": integers(1), "cu_seqlens": integers(0, length), "padding_slot": 0}
+        return {"state": draw(4, 2, 4, 4).half(), **given, **lists, "out": draw(length, 2, 4), **more}
+
+    drafts = flat(slots=integers([1, 2, 3]), accepted=integers(2), destinations=integers(3), seed=integers(5))
+    del drafts["dt_limit"]
+    known = {"has_initial_state": integers(True)}
+    sliding = {"conv_state": draw(2, 4, 4), "x": draw(length, 4), "weight": draw(4, 2), "bias": draw(4), **known}
+    sliding.update(
+        slots=integers(1), cu_seqlens=integers(0, length), accepted=integers(2), padding_slot=0, max_seqlen=4
+    )
+    pages = torch.zeros(2, 9216, dtype=torch.uint8, device=device)
     return {
+        "paged_conv": (k.paged_conv, sliding),
+        "paged_decode": (k.paged_decode, drafts),
+        "paged_prefill": (
+            k.paged_prefill,
+            flat(**known, checkpoint_positions=integers(2), checkpoint_slots=integers(2)),
+        ),
+        "paged_cache": (
+            k.PagedStreamCache(pages, 2, 4, 1, 4, dtype=torch.float32, padding_slot=0).scan,
+            {**tokens(), "slots": integers(1), "seq_lens": integers(length), "out": draw(1, length, 2, 4)},
+        ),
+        "sharded_rmsnorm": (
+            lambda **given: k.sharded_rmsnorm_fn(**given, group=lambda own: torch.stack((own, 2 * own))),
+            {"x": draw(length, 8), "weight": draw(8), "z": draw(length, 8), "eps": 0.125},
+        ),
         "attention": (k.attention, {**attend, "window": 2, "key_starts": integers(1), "key_ends": integers(4)}),
         "attention_into": (k.attention, {**attend, "q": draw(1, length, 2, 4), **paged, "out": draw(1, length, 2, 4)}),
         "scan": (k.mamba_chunk_scan_combined, scan),
@@ -95,5 +123,6 @@ OPERATIONS = (
     *("batched_gemm", "grouped_gemm", "linear", "cache.scan", "cache.conv"),
     *("residual_norm", "varlen_states"),
     *("attention", "attention_into"),
+    *("paged_conv", "paged_decode", "paged_prefill", "paged_cache", "sharded_rmsnorm"),
     *("gated_activation", "row_mean", "token_logprobs", "combine_experts"),
 )

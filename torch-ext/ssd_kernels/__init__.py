@@ -14,6 +14,8 @@ from .integrations.transformers import switch, switch_back
 from .mixer.api import mamba_split_conv1d_scan_combined
 from .norm.api import layernorm_fn, rmsnorm_fn
 from .norm.modules import LayerNorm, RMSNorm
+from .norm.sharded import sharded_rmsnorm_fn
+from .paged.api import paged_conv, paged_decode, paged_prefill
 from .residual_norm.api import layer_norm_fn, layer_norm_linear_fn, rms_norm_fn
 from .residual_norm.modules import ResidualRMSNorm
 from .rowwise.api import combine_experts, gated_activation, log_softmax, row_mean, row_sum, softmax, token_logprobs
@@ -21,9 +23,11 @@ from .runtime.launcher import record_launches
 from .scan.api import mamba_chunk_scan_combined
 from .state_update.api import selective_state_update
 from .stream.cache import StreamCache
+from .stream.paged import PagedStreamCache
 
 __all__ = [
     "LayerNorm",
+    "PagedStreamCache",
     "RMSNorm",
     "ResidualRMSNorm",
     "StreamCache",
@@ -50,6 +54,9 @@ __all__ = [
     "mamba_split_conv1d_scan_combined",
     "override_route",
     "override_torch",
+    "paged_conv",
+    "paged_decode",
+    "paged_prefill",
     "patch_mamba_ssm",
     "record_launches",
     "rms_norm_fn",
@@ -58,6 +65,7 @@ __all__ = [
     "row_mean",
     "row_sum",
     "selective_state_update",
+    "sharded_rmsnorm_fn",
     "softmax",
     "switch",
     "switch_back",

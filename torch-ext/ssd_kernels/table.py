@@ -7,6 +7,7 @@ from .common import routes as common
 from .conv import routes as conv
 from .gemm import routes as gemm
 from .norm import routes as norm
+from .paged import routes as paged
 from .residual_norm import routes as residual_norm
 from .rowwise import routes as rowwise
 from .runtime.route import Route
@@ -16,6 +17,6 @@ from .stream import routes as stream
 
 ROUTES: dict[str, Route] = {
     route.name: route
-    for module in (scan, common, gemm, conv, norm, residual_norm, rowwise, state_update, stream, attention)
+    for module in (scan, common, gemm, conv, norm, residual_norm, rowwise, state_update, stream, paged, attention)
     for route in module.ROUTES
 }

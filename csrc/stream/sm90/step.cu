@@ -10,46 +10,59 @@
 
 static_assert(STEP_TOKENS == THREADS / 8, "a thread copies one vector of one new token");
 
-constexpr u32 SMALL_GRID = 256;
+constexpr u32 SMALL_GRID = 256, NANS = ~0u;
 
 struct Steps { float dt_min, dt_max; int flags; };
 
-// Calls visit(pair, address) for this thread's part of a (channels, depth) state. Rows past the end are skipped, unless
-// `repeat_last` is set, which gives them the address of the last row.
-template <class Visit>
-DEVICE void for_each_pair(State& state, float* first, int channels, int depth, bool repeat_last, Visit visit) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    float* const row = first + opaque(min(row_of_pair(half), channels - 1) * depth + column_of_pair(0));
-    if (!repeat_last && row_of_pair(half) >= channels) continue;
-    UNROLL for (int n = 0; n < STATE_TILES; ++n)
-      UNROLL for (int i = half; i < 16; i += 2)
-        if (64 * n + 8 * (i / 2) < depth)
-          visit(state[n] + 2 * i, reinterpret_cast<float2*>(row + 64 * n + 8 * (i / 2)));
-  }
-}
-
-DEVICE void advance(State& state) {
+// Takes the state through the block that is in shared memory, and rounds it. If the block `closes`, it is stored too.
+DEVICE void advance(RoundedState& rounded, const StoredState& stored, bool is_zero, bool closes) {
   const Stage stage;
   Fragment values;
   Written written;
   ldmatrix_trans(values, stage.values());
   weigh(written, values, Columns(stage.decays().write, Offsets()));
-  decay_state(state, stage.decays().decay);
-  wgmma_fence();
-  start_writing(state, written, stage.keys(0));
-  wgmma_wait<0>();
-  UNROLL for (int n = 0; n < STATE_TILES; ++n) fence_operand(state[n]);
+  rounded.round(Stage::KEYS_AT, [&](Accumulator& tile, int n) {
+    if (!is_zero) stored.load(tile, n);
+    UNROLL for (int i = 0; i < 32; ++i) tile[i] *= stage.decays().decay;
+    fence_operand(tile);
+    wgmma_fence();
+    wgmma_rs<AS_IS>(tile, written.rounded, stage.keys(n), true);
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_operand(tile);
+    if (closes) stored.store(tile, n);
+  });
   sync_block();  // the next block may now be copied in
 }
+
+DEVICE i64 load_integer(const int* list, u32 index, int words) {
+  return words == 1 ? __ldg(list + index) : __ldg(reinterpret_cast<const i64*>(list) + index);
+}
+
+// As in stream/pool.py.
+struct Mark {
+  int first_row, held, reach, blocks;
+
+  // Returns false if the slot cannot go on from `position`.
+  DEVICE bool move_to(i64 position, int rows, int window) {
+    if (position == 0) return *this = {}, true;
+    const i64 kept = position - i64(blocks) * BLOCK;
+    const bool is_sound = u32(first_row) < rows && held <= reach && u32(reach) < BLOCK + window;
+    const bool is_within = kept >= max(reach - window, 0) && kept <= held;
+    return held = kept, is_sound && is_within;
+  }
+};
 
 // The grid is (heads, P blocks, pieces). `sharers` is the number of heads in a group.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_hopper(
     const u16* x, i64 x_row, i64 x_token, i64 x_head, const u16* B, i64 B_row, i64 B_token, i64 B_head,
     const u16* C, i64 C_row, i64 C_token, i64 C_head, const u16* z, i64 z_row, i64 z_token, i64 z_head, u16* out,
     const void* dt, const void* A, const void* bias, i64 dt_row, i64 dt_token, i64 dt_head, float dt_min, float dt_max,
-    const void* D, float* states, u16* kept_x, u16* kept_B, float* kept_dt, int4* marks,
-    const int* slots, const int* pieces, int slot_words, int slot_count, int rows, int window,
-    int length, int groups, int sharers, int headdim, int depth, int flags) {
+    const void* D, float* states, u16* kept_x, u16* kept_B, float* kept_dt, int* marks,
+    i64 states_slot, i64 kept_x_slot, i64 kept_B_slot, i64 kept_dt_slot, i64 marks_slot, int record_words,
+    const int* slots, const int* pieces, const int* seq_lens, int slot_words, int seq_len_words, int slot_count,
+    int padding, int rows, int window,
+    int length, int sharers, int headdim, int depth, int flags) {
   const u32 head = blockIdx.x, heads = gridDim.x, piece = blockIdx.z, group = head / sharers;
   const int channel = BLOCK_P * blockIdx.y, channels = headdim - channel, width = padded(headdim);
 
@@ -61,8 +74,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
     const int4 entry = __ldg(reinterpret_cast<const int4*>(pieces + piece * PIECE_WORDS));
     token = entry.x, count = entry.y, slot = entry.z, is_skipped = entry.z == SKIPPED;
   } else {
-    const i64 given = slot_words == 1 ? __ldg(slots + piece) : __ldg(reinterpret_cast<const i64*>(slots) + piece);
-    row = piece, slot = min(u64(given), u64(slot_count)), is_skipped = given < 0;
+    const i64 given = load_integer(slots, piece, slot_words);
+    row = piece, is_skipped = given < 0 || given == padding;
+    slot = is_skipped ? slot_count : min(given, i64(slot_count));
   }
   if (count == 0 || (count > STEP_TOKENS && slot < slot_count)) return;
   // A grid too small to fill the SMs is bound by latency, so it prefetches everything that it might need.
@@ -75,46 +89,64 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
     prefetch_l2(C + row * C_row + token * C_token + group * C_head + column);
   }
   const auto out_of = [&](u32 i) { return out + u64((row * length + token + i) * heads + head) * width + channel; };
-  if (slot >= slot_count) {
-    const u32 filler = is_skipped ? 0 : ~0u;  // zero or NaN
+  const auto fill = [&](u32 filler) {
     _Pragma("unroll 1") for (int i = threadIdx.x / 8; i < count; i += STEP_TOKENS)
       if (channel + threadIdx.x % 8 * 8 < width)
         reinterpret_cast<uint4*>(out_of(i))[threadIdx.x % 8] = {filler, filler, filler, filler};
-    return;
-  }
+  };
+  if (slot >= slot_count) return fill(is_skipped ? 0 : NANS);
 
-  const u64 entry = u64(slot) * heads + head;
-  int4* const own_mark = marks + entry * gridDim.y + blockIdx.y;
-  float* const own_state = states + (entry * headdim + channel) * depth;
-  if (threadIdx.x == 0) cp_async_16(Stage().mark(), own_mark, true);
-  cp_async_commit();
-  if (threadIdx.x == 0) tma_prefetch_l2(own_state, min(channels, BLOCK_P) * depth * 4);
-  if (is_small && threadIdx.x == 32) {
-    tma_prefetch_l2(kept_x + entry * rows * width, rows * min(width, 128) * 2);
-    tma_prefetch_l2(kept_B + (u64(slot) * groups + group) * rows * depth, rows * depth * 2);
-    prefetch_l2(kept_dt + entry * rows), prefetch_l2(kept_dt + entry * rows + 32);
-    prefetch_l2(kept_dt + entry * rows + 64), prefetch_l2(kept_dt + entry * rows + rows - 1);
+  // Addresses are recomputed where they are used. Keeping them live across the wgmmas would spill the state.
+  const auto own_record = [&] {
+    return marks + opaque(slot) * marks_slot + u64(head * gridDim.y + blockIdx.y) * record_words;
+  };
+  const auto own_state = [&] {
+    return StoredState{states + opaque(slot) * states_slot + (u64(head) * headdim + channel) * depth, channels, depth};
+  };
+  const auto x_ring = [&] { return kept_x + opaque(slot) * kept_x_slot + u64(head * rows) * width; };
+  const auto B_ring = [&] { return kept_B + opaque(slot) * kept_B_slot + u64(group * rows) * depth; };
+  const auto dt_ring = [&] { return kept_dt + opaque(slot) * kept_dt_slot + head * rows; };
+  RoundedState rounded;
+  {
+    int* const record = own_record();
+    if (threadIdx.x < 2) cp_async_16(Stage().mark() + 16 * threadIdx.x, record + 4 * threadIdx.x, true);
+    cp_async_commit();
+    rounded.load(record, channels, depth);
   }
+  if (threadIdx.x / 32 == 1) prefetch_l2(dt_ring() + min(32 * lane_index(), rows - 1));
+  if (is_small && threadIdx.x / 32 == 3) {
+    const u16 *const values = x_ring(), *const keys = B_ring();
+    if (lane_index() == 0) tma_prefetch_l2(values, rows * min(width, 128) * 2), tma_prefetch_l2(keys, rows * depth * 2);
+  }
+  const i64 seq_len = seq_lens ? load_integer(seq_lens, piece - (pieces != nullptr), seq_len_words) : 0;
   const LazyLoad rate(A, dtype_code(flags, A_DTYPE), head), shift(bias, dtype_code(flags, BIAS_DTYPE), head);
   // One thread loaded the mark for the whole block. If each loaded its own and the caller named a slot twice, warps
   // could see different marks and deadlock at a barrier.
   cp_async_wait<0>();
   sync_block();
-  const uint4 mark = ld_shared_v4(Stage().mark());
+  const uint4 words = ld_shared_v4(Stage().mark());
+  Mark mark{int(words.x), int(words.y), int(words.z), int(words.w)};
+  if (seq_lens && !mark.move_to(seq_len - count, rows, window)) return fill(NANS);
+  if (mark.blocks <= 0) {
+    rounded = {};
+  } else if (!ld_shared_v4(Stage().mark() + 4 * IS_ROUNDED_AT).x) {  // the sweeps write only the float32 state
+    rounded.round(Stage::KEYS_AT, [&](Accumulator& tile, int n) { own_state().load(tile, n); });
+    sync_block();  // keys may now be copied in
+    rounded.store(own_record(), channels, depth);
+  }
 
-  const int first_row = mark.x, held = mark.y, end = held + count, reach = max(int(mark.z), end);
+  const int first_row = mark.first_row, held = mark.held, end = held + count, reach = max(mark.reach, end);
   const int closed = max(reach - window, 0) / BLOCK * BLOCK;
   const auto ring_row = [&](int offset) { return first_row + offset - (first_row + offset >= rows ? rows : 0); };
   const Stage stage;
-  State state = {};
 
-  _Pragma("unroll 1") for (int first = 0; first < end; first += BLOCK) {
-    // Addresses are recomputed in each iteration. Keeping them live across the wgmmas would spill the state.
+  // Takes the block that starts `first` tokens after the last closed one.
+  const auto scan_block = [&](int first) {
     const u32 thread = opaque(threadIdx.x), own = thread / 8, vector = thread % 8;
     const int column = channel + 8 * vector, own_row = held + own - first, live = min(BLOCK, end - first);
-    u16* const own_x = kept_x + entry * rows * width + column;
-    u16* const own_B = kept_B + (u64(slot) * groups + group) * rows * depth + 8 * vector;
-    float* const own_dt = kept_dt + entry * rows;
+    u16* const own_x = x_ring() + column;
+    u16* const own_B = B_ring() + 8 * vector;
+    float* const own_dt = dt_ring();
     const bool has_token = own < count && u32(own_row) < BLOCK;
     const u32 own_at = swizzle_128b(own_row, vector);
 
@@ -146,11 +178,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
       }
     }
     cp_async_commit();
-    if (first == 0 && mark.w > 0)
-      for_each_pair(state, own_state, channels, depth, true, [](float* pair, const float2* at) {
-        const float2 value = __ldcs(at);
-        pair[0] = value.x, pair[1] = value.y;
-      });
 
     if (thread < 32) {
       LaneDecays decays[1];
@@ -165,8 +192,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
     cp_async_wait<0>();
     sync_block();
 
-    if (first == 0 && thread == 0)
-      *own_mark = {ring_row(closed), end - closed, reach - closed, int(mark.w) + closed / BLOCK};
+    if (int* const record = own_record(); first == 0 && thread == 0) {
+      *reinterpret_cast<int4*>(record) = {ring_row(closed), end - closed, reach - closed, mark.blocks + closed / BLOCK};
+      record[IS_ROUNDED_AT] = 1;
+    }
     // The ring has spare rows for one step, so these stores overwrite nothing that another head is still reading.
     if (has_token) {
       const u32 kept = ring_row(held + own);
@@ -183,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
       };
       const LazyLoad skips[2] = {request_skip(0), request_skip(1)};
       AccumulatorN16 y;
-      read_out(y, state, held - first, dt_min < 0.f);
+      read_out(y, rounded, held - first, dt_min < 0.f);
       // This loop is not unrolled, because a decode step runs it once, with a cold instruction cache.
       _Pragma("unroll 1") for (int e = 0; e < 4; ++e) {
         const int i = e / 2 * 8 + column_of_pair(0) + e % 2, at = held - first + i;
@@ -199,9 +228,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_step_ho
       }
       __syncwarp();
     }
-    if (first + BLOCK < end || first + BLOCK == closed) advance(state);
-    if (first + BLOCK == closed)
-      for_each_pair(state, own_state, channels, depth, false,
-                    [](const float* pair, float2* at) { *at = {pair[0], pair[1]}; });
+  };
+
+  // Most steps stay within one block. Inside the loop, they would pay for all that the compiler hoists out of it.
+  scan_block(0);
+  _Pragma("unroll 1") for (int next = BLOCK; next == closed || next < end; next += BLOCK) {
+    // A piece that reaches a third block has closed the first, so memory has the state that this block starts from.
+    advance(rounded, own_state(), mark.blocks <= 0 && next == BLOCK, next == closed);
+    if (next == closed) rounded.store(own_record(), channels, depth);
+    if (next >= end) return;
+    scan_block(next);
   }
 }

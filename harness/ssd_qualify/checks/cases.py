@@ -71,6 +71,10 @@ class Scope:
     def repeat(self) -> int:
         return self.options.repeat or {"full": 100, "quick": 10}.get(self.suite, 1)
 
+    def serves(self, slot: str) -> bool:
+        """Whether any route does. A bundle with none is from before the functions that came with that slot."""
+        return any(slot in route["slots"] for route in self.table)
+
     def fit(self, key: str, wanted: int) -> int:
         """The size nearest to `wanted` that the route admits."""
         admits = self.route["admits"]

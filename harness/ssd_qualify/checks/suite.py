@@ -16,6 +16,7 @@ from .trial import Failure, Skipped, Trial
 _PLANS: tuple[str, ...] = ("scan", "gemm", "conv", "norm", "state_update", "stream")  # folders with a plan.py
 _PLANS += ("residual_norm", "varlen_states", "attention")
 _PLANS += ("rowwise", "gemm_backward")
+_PLANS += ("paged",)
 
 _BY_OPERATION: dict[str, Sequence[Check]] = {
     operation: checks

@@ -18,6 +18,7 @@ OPS = ("conv", "conv_backward", "conv_update", "norm", "norm_backward", "state_u
 OPS += ("residual_norm", "residual_norm_backward", "varlen_states", "varlen_states_backward")
 OPS += ("attention", "attention_backward")
 OPS += ("rowwise", "rowwise_backward", "gemm_backward")
+OPS += ("paged_conv", "paged_decode", "paged_prefill")
 GEMM_STAGES = {"gemm.copy", "gemm.ends", "gemm.transpose"}
 MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 

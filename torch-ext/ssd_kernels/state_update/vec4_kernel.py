@@ -23,7 +23,7 @@ def _with_neighbour(value: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _from_owners(value: tl.tensor, lane: tl.tensor) -> "tuple[tl.tensor, ...]":
+def from_owners(value: tl.tensor, lane: tl.tensor) -> "tuple[tl.tensor, ...]":
     """The values of four adjacent lanes, in each of them. A sum of two integers, less one's own, is the other."""
     own = value.to(tl.int32, bitcast=True)
     beside = _with_neighbour(own, 1) - own
@@ -39,7 +39,7 @@ def _from_owners(value: tl.tensor, lane: tl.tensor) -> "tuple[tl.tensor, ...]":
 
 
 @triton.jit
-def _to_owners(sums: "tuple[tl.tensor, ...]", lane: tl.tensor, team_bits: tl.tensor) -> tl.tensor:
+def to_owners(sums: "tuple[tl.tensor, ...]", lane: tl.tensor, team_bits: tl.tensor) -> tl.tensor:
     """Adds each of the four channels' sums over the team. A lane gets that of the channel it owns."""
     low = tl.where((lane & 1) == 0, _with_neighbour(sums[0], 1), _with_neighbour(sums[1], 1))
     high = tl.where((lane & 1) == 0, _with_neighbour(sums[2], 1), _with_neighbour(sums[3], 1))
@@ -106,7 +106,7 @@ def ssd_state_update_vec4(
     decay = step * LOG2_E
     if not MATRIX:
         decay = tl.exp2(common.rate_of(own_A) * decay)
-    decays, drives = _from_owners(decay, lane), _from_owners(step * value, lane)
+    decays, drives = from_owners(decay, lane), from_owners(step * value, lane)
     keys, queries, sums = value_of(vec4_B), value_of(vec4_C), ()
     for i in tl.static_range(VEC4):
         factor = tl.broadcast_to(decays[i][:, None], n.shape)
@@ -116,5 +116,5 @@ def ssd_state_update_vec4(
         tl.store(places[i], narrow(new, state.dtype.element_ty), masks[i])
         terms = tl.reshape(tl.where(masks[i], new * queries, 0.0), (LANES, 2, 2))
         sums = sums + (tl.sum(tl.sum(terms, 2), 1),)
-    total = common.finish(_to_owners(sums, lane, team_bits), value, own_D, own_z, flags)
+    total = common.finish(to_owners(sums, lane, team_bits), value, own_D, own_z, flags)
     store_any(out, code_at(flags, common.X_DTYPE), result, total, writes)

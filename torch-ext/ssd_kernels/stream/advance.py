@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
-from ..common.operands import operand, unpadded
+from ..common.operands import operand
 from ..common.routes import BLOCK
+from ..paged.results import delivered, destination
+from ..runtime.device import device_of
 from ..runtime.dispatch import Selector, is_forcing
 from ..runtime.route import Route
-from ..runtime.tensors import DTYPE_NAMES, ceil_div, dtype_code, words
+from ..runtime.tensors import DTYPE_NAMES, ceil_div, dense, dtype_code, padded, words
 from ..scan.problem import Problem, Sweep
 from ..scan.routes import FORWARD
 from ..scan.sweep import run_sweep
 from . import routes, sm90
 from .call import Call
+from .pool import Sizes
 
 _FAMILIES = {"sm90": sm90}  # of the step. Other GPUs take the sweeps for every piece.
 _select = Selector(routes.ROUTES)
@@ -37,7 +40,11 @@ def advance(given: Call) -> torch.Tensor:
             call.sweep(shortest, longest)
         if step:
             _FAMILIES[step.family].launch_step(step, call)
-    return unpadded(call.out, given.x.shape[3])
+    return delivered(call.out, given.out, given.x.shape[3])
+
+
+def offers_step(place: torch.device, sizes: Sizes) -> bool:
+    return _offers(device_of(place), routes.STEP, dtype=DTYPE_NAMES[sizes.dtype], dstate=padded(sizes.dstate))
 
 
 class Advance:
@@ -48,7 +55,8 @@ class Advance:
         keys: Any = self.operands[1].tensor
         self.problem = Problem(self.scan if keys is call.B else self.scan._replace(B=keys))
         self.request: dict[str, Any] = {"dtype": DTYPE_NAMES[call.x.dtype], "dstate": self.problem.dstate}
-        self.out = self.problem.empty_like_x()
+        self.out = destination(self.problem, call.out)
+        self.seq_lens, self.padding = dense(call.seq_lens), -1 if call.padding is None else call.padding
         self.sequences = call.slots.shape[0]
         self.pieces: torch.Tensor | None = None
 
@@ -57,19 +65,22 @@ class Advance:
 
     def can_step(self) -> bool:
         """The step has the bits of the stock sweep, so it stands aside when another is forced."""
+        if not self.pool.has_rounded_states:
+            return False
         if is_forcing(routes.STEP, routes.PLAN, routes.GATHER, routes.SCATTER, FORWARD):
             return is_forcing(routes.STEP)
         return _offers(self.problem.device, routes.STEP, **self.request)
 
     def plan(self, cu_seqlens: torch.Tensor | None, shortest: int, longest: int) -> None:
-        problem, route, (slot_count, owners, _) = self.problem, self.route(routes.PLAN), self.pool.marks.shape
+        problem, route = self.problem, self.route(routes.PLAN)
         offsets = None if cu_seqlens is None else cu_seqlens.contiguous()
         self.pieces = problem.empty(self.sequences + 2, routes.PIECE_WORDS, dtype=torch.int32)
         self.spans = problem.empty(3, self.sequences + 1, 4, dtype=torch.int32)
         values = route.bind(
-            slots=self.slots, offsets=offsets, marks=self.pool.marks, pieces=self.pieces, spans=self.spans,
+            slots=self.slots, offsets=offsets, pool=self.pool, pieces=self.pieces, spans=self.spans,
             slot_words=words(self.slots), offset_words=words(offsets), sequences=self.sequences, length=problem.length,
-            owners=owners, slot_count=slot_count, window=self.pool.window, shortest=shortest, longest=longest,
+            seq_lens=self.seq_lens, seq_len_words=words(self.seq_lens), padding=self.padding,
+            slot_count=self.pool.marks.shape[0], shortest=shortest, longest=longest,
         )  # fmt: skip
         problem.launch(route, 1, values)
 
@@ -95,14 +106,15 @@ class Advance:
         copied = Problem(self.scan._replace(x=work.x[..., : problem.headdim], dt=work.dt, B=work.B))
         gathered = operand(work.x), operand(work.B), operand(work.C), operand(work.z)
         passes = (copied, gathered, work.out), (problem, self.operands, self.out), (copied, gathered, work.out)
+        gap = pool.states.stride(0) - heads * problem.headdim * depth
         for spans, (part, operands, out) in zip(self.spans, passes):
             if part is copied or longest >= BLOCK + pool.window:
                 part.spans, part.max_spans = spans, served
-                run_sweep(part, Sweep(*operands, out=out, initial=pool.states, final=pool.states))
+                run_sweep(part, Sweep(*operands, out=out, initial=pool.states, final=pool.states, gap=gap))
 
         route = self.route(routes.SCATTER)
         values = route.bind(
             problem=problem, pool=pool, work=work, pieces=self.pieces, width=width // per_word, depth=depth // per_word,
-            out=self.out, work_out=work.out, marks=pool.marks, parts=pool.marks.shape[1] // heads, shortest=shortest,
+            out=self.out, work_out=work.out, parts=pool.marks.shape[1] // heads, shortest=shortest,
         )  # fmt: skip
         problem.launch(route, programs, values)

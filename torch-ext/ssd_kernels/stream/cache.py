@@ -7,23 +7,34 @@ from typing import Any
 
 import torch
 
-from ..common.routes import BLOCK, MAX_DSTATE
+from ..common.routes import BLOCK
 from ..conv.api import causal_conv1d_update
 from ..conv.routes import MAX_WIDTH
 from ..conv.validation import MAX_DIM
 from ..runtime.device import require_gpu
 from ..runtime.gradients import refuse_backward
-from ..runtime.tensors import check_dtype, check_rank, check_shape, check_tensor, checked_flag, checked_integer
+from ..runtime.tensors import check_rank, check_shape, check_tensor, checked_flag, checked_integer
 from ..runtime.torch_compat import needs_gradient
-from ..scan.validation import MAX_HEADDIM, checked_limits
+from ..scan.validation import checked_limits
 from . import cpu
+from .advance import offers_step
 from .call import Call
 from .op import NO_GRADIENT, stream_scan
 from .pool import Mark, allocate
-from .validation import Integers, as_list, check_tokens, checked, checked_pieces, checked_slots, to_device
+from .validation import (
+    MAX_SIZE,
+    MAX_WINDOW,
+    Integers,
+    as_list,
+    check_tokens,
+    checked,
+    checked_pieces,
+    checked_sizes,
+    checked_slots,
+    to_device,
+)
 
-MAX_WINDOW = BLOCK
-_MAX_SIZE = 2**31 - 1
+__all__ = ["MAX_WINDOW", "StreamCache"]
 
 
 class StreamCache:
@@ -53,27 +64,20 @@ class StreamCache:
         conv_channels: int | None = None,
         window: int = 0,
     ) -> None:
-        self.slots = checked_integer("slots", slots, 1, _MAX_SIZE)
-        self.heads = checked_integer("heads", heads, 1, _MAX_SIZE)
-        self.headdim = checked_integer("headdim", headdim, 1, MAX_HEADDIM)
-        self.groups = checked_integer("groups", groups, 1, self.heads)
-        self.dstate = checked_integer("dstate", dstate, 1, MAX_DSTATE)
-        self.window = checked_integer("window", window, 0, MAX_WINDOW)
+        self.slots = checked_integer("slots", slots, 1, MAX_SIZE)
+        sizes = checked_sizes(heads, headdim, groups, dstate, window, dtype)
+        self.heads, self.headdim, self.groups, self.dstate, self.window, _ = sizes
         self.conv_width = checked_integer("conv_width", conv_width, 0, MAX_WIDTH)
         mixed = self.heads * self.headdim + 2 * self.groups * self.dstate
         channels = mixed if conv_channels is None else conv_channels
-        self.conv_channels = checked_integer("conv_channels", channels, 1, MAX_DIM if self.conv_width else _MAX_SIZE)
-        if self.heads % self.groups:
-            raise ValueError(f"groups is {groups}, which does not divide the {heads} heads")
-        check_dtype("dtype", dtype)
+        self.conv_channels = checked_integer("conv_channels", channels, 1, MAX_DIM if self.conv_width else MAX_SIZE)
         probe = torch.empty(0, device=device)
         require_gpu("the cache", probe)
         self.dtype, self.device = dtype, probe.device
 
         history = self.conv_width and self.conv_width - 1 + self.window
         with torch.inference_mode(False):  # or it could be changed only in that mode
-            sizes = self.slots, self.heads, self.headdim, self.groups, self.dstate, self.window
-            self._pool = allocate(*sizes, dtype, self.device)
+            self._pool = allocate(self.slots, sizes, self.device, not probe.is_cuda or offers_step(self.device, sizes))
             inputs = torch.empty((self.slots, history, self.conv_channels), dtype=dtype, device=self.device)
             self._conv_state = inputs.zero_().transpose(1, 2)
 
@@ -111,7 +115,8 @@ class StreamCache:
         """
         options = checked_flag("dt_softplus", dt_softplus), *checked_limits(dt_limit)
         limit = None if max_seqlen is None else checked_integer("max_seqlen", max_seqlen, 1)
-        fields: tuple[Any, ...] = *self._pool, x, dt, A, B, C, D, z, dt_bias, slots, cu_seqlens, limit, *options
+        fields: tuple[Any, ...] = *self._pool, x, dt, A, B, C, D, z, dt_bias, slots, cu_seqlens, None, None, None
+        fields += limit, *options
         out: torch.Tensor = stream_scan.check_and_call(checked, Call(*fields), self.dstate)
         return out
 
@@ -144,13 +149,13 @@ class StreamCache:
 
     def lengths(self) -> torch.Tensor:
         """How many tokens each slot has scanned, on the device."""
-        fields = dict(zip(Mark._fields, self._pool.marks[:, 0].long().unbind(1)))
+        fields = dict(zip(Mark._fields, self._pool.marks[:, 0, :4].long().unbind(1)))
         return fields["blocks"] * BLOCK + fields["held"]
 
     def reset(self, slots: Integers | None = None) -> None:
         """Empties these slots, or all."""
         index = None if slots is None else self._index("slots", slots)
-        for tensor in (self._pool.marks, self._inputs):
+        for tensor in (self._pool.headers, self._inputs):
             if index is None:
                 tensor.zero_()
             else:
@@ -175,7 +180,7 @@ class StreamCache:
             raise ValueError(f"counts has {len(drops)} entries, but needs 1, or {len(listed)} as slots has")
         drops = drops * len(listed) if len(drops) == 1 else drops
         index = to_device(listed, self.device, "slots")
-        for slot, count, fields in zip(listed, drops, self._pool.marks[index, 0].tolist()):
+        for slot, count, fields in zip(listed, drops, self._pool.marks[index, 0, :4].tolist()):
             mark = Mark(*fields)
             most = mark.held - max(mark.reach - self.window, 0)
             if not 0 <= count <= most:

@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 
 from ..runtime.triton_math import given, load_any, program_id
+from . import routes
 from .plan_kernel import BLOCK, PIECE_WORDS, REFUSED, cuts
+
+IS_ROUNDED_AT = tl.constexpr(routes.IS_ROUNDED_AT)
 
 
 @triton.jit
@@ -20,6 +23,7 @@ def ssd_stream_gather(
     dt: tl.tensor, dt_row: tl.tensor, dt_token: tl.tensor, dt_head: tl.tensor, dt_code: tl.tensor, length: tl.tensor,
     work_C: tl.tensor, work_z: tl.tensor,
     kept_x: tl.tensor, kept_B: tl.tensor, work_x: tl.tensor, work_B: tl.tensor, kept_dt: tl.tensor, work_dt: tl.tensor,
+    kept_x_slot: tl.tensor, kept_B_slot: tl.tensor, kept_dt_slot: tl.tensor,
     pieces: tl.tensor, rows: tl.tensor, window: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     width: tl.tensor, depth: tl.tensor, first_program: tl.tensor, ROWS: tl.constexpr, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -32,13 +36,14 @@ def ssd_stream_gather(
     # The last piece has no rows, and before it the next one's first row says whether this one has any.
     size = tl.load(entry + PIECE_WORDS + 3, slot >= 0, other=base) - base
     row = start // length
+    kept_x, kept_B, kept_dt = kept_x + slot * kept_x_slot, kept_B + slot * kept_B_slot, kept_dt + slot * kept_dt_slot
     for first in range(0, size, ROWS):
         i = first + tl.arange(0, ROWS)
         offset, live, to = tl.where(i < filled, i, i - filled + closed), i < size, (base + i).to(tl.int64)
         is_held, is_new = offset < held, (offset >= held) & (offset < end)
         ring, token = (first_row + offset) % rows, start - row * length + offset - held
 
-        at, kept_at = to * heads + head, (slot * heads + head) * rows + ring
+        at, kept_at = to * heads + head, (head * rows + ring).to(tl.int64)
         step = load_any(dt, dt_code, row * dt_row + token * dt_token + head * dt_head, is_new)
         tl.store(work_dt + at, tl.where(is_held, tl.load(kept_dt + kept_at, is_held), step), live)
         new = x + row * x_row + head * x_head + token * x_token
@@ -46,7 +51,7 @@ def ssd_stream_gather(
         if given(z):
             _copy(work_z + at * width, live, z + row * z_row + head * z_head + token * z_token, is_new, width, WORDS)
         if leads:
-            place, kept_place = (to * groups + group) * depth, ((slot * groups + group) * rows + ring) * depth
+            place, kept_place = (to * groups + group) * depth, (group * rows + ring).to(tl.int64) * depth
             keys = B + row * B_row + group * B_head + token * B_token
             _merge(work_B + place, live, keys, is_new, kept_B + kept_place, is_held, depth, WORDS)
             _copy(work_C + place, live, C + row * C_row + group * C_head + token * C_token, is_new, depth, WORDS)
@@ -54,8 +59,10 @@ def ssd_stream_gather(
 
 @triton.jit
 def ssd_stream_scatter(
-    out: tl.tensor, work_out: tl.tensor, marks: tl.tensor, parts: tl.tensor, shortest: tl.tensor,
+    out: tl.tensor, work_out: tl.tensor, marks: tl.tensor, marks_slot: tl.tensor, record_words: tl.tensor,
+    parts: tl.tensor, shortest: tl.tensor,
     kept_x: tl.tensor, kept_B: tl.tensor, work_x: tl.tensor, work_B: tl.tensor, kept_dt: tl.tensor, work_dt: tl.tensor,
+    kept_x_slot: tl.tensor, kept_B_slot: tl.tensor, kept_dt_slot: tl.tensor,
     pieces: tl.tensor, rows: tl.tensor, window: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     width: tl.tensor, depth: tl.tensor, first_program: tl.tensor, ROWS: tl.constexpr, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -80,22 +87,25 @@ def ssd_stream_scatter(
     blocks = tl.load(entry + 7) + closed // BLOCK
     mark = (first_row + closed) % rows, end - closed, tl.maximum(reach, end) - closed, blocks
     for part in range(parts):
+        record = marks + slot * marks_slot + (head * parts + part).to(tl.int64) * record_words
         for field in tl.static_range(4):
-            tl.store(marks + 4 * ((slot * heads + head) * parts + part) + field, mark[field])
+            tl.store(record + field, mark[field])
+        tl.store(record + IS_ROUNDED_AT, 0)
 
+    kept_x, kept_B, kept_dt = kept_x + slot * kept_x_slot, kept_B + slot * kept_B_slot, kept_dt + slot * kept_dt_slot
     for first in range(0, filled + end - closed, ROWS):
         i = first + tl.arange(0, ROWS)
         offset, source = tl.where(i < filled, i, i - filled + closed), (base + i).to(tl.int64)
         is_new = (offset >= held) & (offset < end)
         stays, ring = is_new & (offset >= closed), (first_row + offset) % rows
 
-        at, kept_at = source * heads + head, (slot * heads + head) * rows + ring
+        at, kept_at = source * heads + head, (head * rows + ring).to(tl.int64)
         to = out + ((start + offset - held).to(tl.int64) * heads + head) * width
         _copy(to, is_new, work_out + at * width, is_new, width, WORDS)
         tl.store(kept_dt + kept_at, tl.load(work_dt + at, stays), stays)
         _copy(kept_x + kept_at * width, stays, work_x + at * width, stays, width, WORDS)
         if leads:
-            keys = kept_B + ((slot * groups + group) * rows + ring) * depth
+            keys = kept_B + (group * rows + ring).to(tl.int64) * depth
             _copy(keys, stays, work_B + (source * groups + group) * depth, stays, depth, WORDS)
 
 

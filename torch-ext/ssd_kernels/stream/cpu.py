@@ -15,6 +15,7 @@ from ..common.routes import BLOCK
 from ..scan.api import mamba_chunk_scan_combined
 from .call import Call
 from .pool import Mark, Pool
+from .routes import IS_ROUNDED_AT
 
 
 def advance(call: Call) -> torch.Tensor:
@@ -27,24 +28,36 @@ def advance(call: Call) -> torch.Tensor:
     else:
         offsets = list(itertools.accumulate((min(max(offset, 0), length) for offset in cu_seqlens.tolist()), max))
         pieces = [(0, slice(start, end)) for start, end in zip(offsets, offsets[1:])]
-    for slot, piece in zip(slots.tolist(), pieces):
+    seq_lens = itertools.repeat(None) if call.seq_lens is None else call.seq_lens.tolist()
+    for slot, piece, seq_len in zip(slots.tolist(), pieces, seq_lens):
         count = piece[1].stop - piece[1].start
-        if slot >= len(pool.marks) or (slot >= 0 and count > longest):
+        if slot < 0 or slot == call.padding or not count:
+            continue
+        mark = _mark(pool, slot) if slot < len(pool.marks) and count <= longest else None
+        if mark is not None and seq_len is not None:
+            mark = mark.moved_to(seq_len - count, pool.rows, pool.window)
+        if mark is None:
             out[piece] = math.nan
-        elif slot >= 0 and count:
+        else:
             new = {"x": x[piece], "dt": dt[piece].float(), "B": B[piece], "C": C[piece]}
-            out[piece] = _continue(pool, slot, new if z is None else {**new, "z": z[piece]}, parameters)
-    return out
+            out[piece] = _continue(pool, slot, mark, new if z is None else {**new, "z": z[piece]}, parameters)
+    return out if call.out is None else call.out.copy_(out)
 
 
 def last_state(pool: Pool, slot: int, dstate: int, parameters: dict[str, Any]) -> torch.Tensor:
-    _, held, state = _recall(pool, slot, dstate)
+    held, state = _recall(pool, slot, _mark(pool, slot), dstate)
     return _scan({**held, "C": held["B"]}, slice(None), state, parameters)[1]
 
 
-def _continue(pool: Pool, slot: int, new: dict[str, torch.Tensor], parameters: dict[str, Any]) -> torch.Tensor:
+def _mark(pool: Pool, slot: int) -> Mark:
+    return Mark(*pool.marks[slot, 0, :4].tolist())
+
+
+def _continue(
+    pool: Pool, slot: int, before: Mark, new: dict[str, torch.Tensor], parameters: dict[str, Any]
+) -> torch.Tensor:
     count, dstate = len(new["x"]), new["B"].shape[2]
-    before, held, state = _recall(pool, slot, dstate)
+    held, state = _recall(pool, slot, before, dstate)
     after = before.after(count, pool.rows, pool.window)
     closed = (after.blocks - before.blocks) * BLOCK
     tokens = {
@@ -63,7 +76,7 @@ def _continue(pool: Pool, slot: int, new: dict[str, torch.Tensor], parameters: d
     _store(pool.x[slot], ring, tokens["x"][closed:].transpose(0, 1))
     _store(pool.B[slot], ring, tokens["B"][closed:].transpose(0, 1))
     pool.dt[slot][:, ring] = tokens["dt"][closed:].T
-    pool.marks[slot] = pool.marks.new_tensor(after)
+    pool.marks[slot, :, : IS_ROUNDED_AT + 1] = pool.marks.new_tensor((*after, False))
     return torch.cat(outputs)[before.held :]
 
 
@@ -76,12 +89,11 @@ def _ring(pool: Pool, mark: Mark) -> torch.Tensor:
     return torch.arange(mark.first_row, mark.first_row + mark.held, device=pool.x.device) % pool.rows
 
 
-def _recall(pool: Pool, slot: int, dstate: int) -> tuple[Mark, dict[str, torch.Tensor], torch.Tensor | None]:
-    mark = Mark(*pool.marks[slot, 0].tolist())
+def _recall(pool: Pool, slot: int, mark: Mark, dstate: int) -> tuple[dict[str, torch.Tensor], torch.Tensor | None]:
     ring, headdim = _ring(pool, mark), pool.states.shape[2]
     held = {"x": pool.x[slot][:, ring, :headdim], "dt": pool.dt[slot][:, ring], "B": pool.B[slot][:, ring, :dstate]}
     state = pool.states[slot, :, :, :dstate] if mark.blocks else None
-    return mark, {name: tensor.transpose(0, 1) for name, tensor in held.items()}, state
+    return {name: tensor.transpose(0, 1) for name, tensor in held.items()}, state
 
 
 def _scan(

@@ -11,7 +11,7 @@ Heads and tails are copied together into a workspace. Any of the three may be em
 spans:  (3, sequences + 1, 4): a table for each kind, as in common/spans_kernels.py, without the empty spans.
 pieces: (sequences + 2, PIECE_WORDS): start, count, slot, first workspace row, and the slot's mark before the call.
         The first and the last are the tokens before and after all offsets. Pieces under `shortest` get no spans,
-        and those over `longest` are refused.
+        and those over `longest` are refused. With `seq_lens`, the mark is first moved to where the piece starts.
 """
 
 import triton
@@ -39,9 +39,10 @@ def cuts(
 
 @triton.jit
 def ssd_stream_plan(
-    slots: tl.tensor, offsets: tl.tensor, marks: tl.tensor, pieces: tl.tensor, spans: tl.tensor,
-    slot_words: tl.tensor, offset_words: tl.tensor, sequences: tl.tensor, length: tl.tensor, owners: tl.tensor,
-    slot_count: tl.tensor, window: tl.tensor, shortest: tl.tensor, longest: tl.tensor, TILE: tl.constexpr,
+    slots: tl.tensor, offsets: tl.tensor, seq_lens: tl.tensor, pieces: tl.tensor, spans: tl.tensor,
+    marks: tl.tensor, marks_slot: tl.tensor, rows: tl.tensor, window: tl.tensor,
+    slot_words: tl.tensor, offset_words: tl.tensor, seq_len_words: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    slot_count: tl.tensor, padding: tl.tensor, shortest: tl.tensor, longest: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens = tl.where(given(offsets), length, sequences * length)
     table = 4 * (sequences.to(tl.int64) + 1)
@@ -55,11 +56,20 @@ def ssd_stream_plan(
         named = (piece > 0) & (piece <= sequences)
         slot = load_integers(slots, piece - 1, named, slot_words)
         admitted = tl.where((slot < slot_count) & (count <= longest), slot, REFUSED)
-        slot = tl.where(named & (slot >= 0), admitted, SKIPPED).to(tl.int32)
+        slot = tl.where(named & (slot >= 0) & (slot != padding), admitted, SKIPPED).to(tl.int32)
         served = (slot >= 0) & (count >= shortest)
-        mark = marks + 4 * slot.to(tl.int64) * owners
+        mark = marks + slot * marks_slot
         first_row, held = tl.load(mark, served, other=0), tl.load(mark + 1, served, other=0)
         reach, blocks = tl.load(mark + 2, served, other=0), tl.load(mark + 3, served, other=0)
+        if given(seq_lens):  # as `Mark.moved_to` of pool.py
+            position = load_integers(seq_lens, piece - 1, served, seq_len_words) - count
+            kept = position - blocks.to(tl.int64) * BLOCK
+            is_sound = (first_row >= 0) & (first_row < rows) & (held <= reach) & (reach < BLOCK + window)
+            goes_on = served & (position != 0) & is_sound & (kept >= tl.maximum(reach - window, 0)) & (kept <= held)
+            slot = tl.where(served & (position != 0) & ~goes_on, REFUSED, slot)
+            served &= slot >= 0
+            first_row, held = tl.where(goes_on, first_row, 0), tl.where(goes_on, kept, 0).to(tl.int32)
+            reach, blocks = tl.where(goes_on, reach, 0), tl.where(goes_on, blocks, 0)
         filled, closed, end = cuts(held, reach, tl.where(served, count, 0), window)
         size = filled + end - closed
         row = used + tl.cumsum(size, 0) - size

@@ -16,6 +16,9 @@ MAX_SEQUENCES = 2**16 - 3  # in one call: they lie along the last axis of the st
 PIECE_WORDS = 8  # a row of the table that plan_kernel.py describes
 SKIPPED, REFUSED = -1, -2  # in that table, in place of a slot. The first gives zeros, and the second NaN.
 
+# A record of pool.py, in int32 words: the mark, whether the rounded state is current, its rows' scales, and that state.
+IS_ROUNDED_AT, BARE_RECORD_WORDS, SCALES_AT, ROUNDED_AT = 4, 8, 32, 96
+
 
 def _of(keyword: str, names: str, type: str, multiple_of: int = 1) -> tuple[Arg, ...]:
     """Attributes of the pool, the problem or the workspace, whose prefix in the kernel's name is left out."""
@@ -23,11 +26,27 @@ def _of(keyword: str, names: str, type: str, multiple_of: int = 1) -> tuple[Arg,
     return tuple(replace(argument, name=name) for argument, name in zip(unprefixed, names.split()))
 
 
+def _slot_strides(names: str, multiple_of: int = 1, in_words: bool = False) -> tuple[Arg, ...]:
+    """Of the pool's tensors."""
+    source = "pool.{0}.stride(0)" + " * pool.{0}.element_size() // 4" * in_words
+    return tuple(
+        Arg(f"{name}_slot", "i64", multiple_of, source.format(name.replace("kept_", ""))) for name in names.split()
+    )
+
+
+_RECORD_WORDS = Arg("record_words", "i32", source="pool.marks.shape[2]")
+_RESIDENT = {
+    "bf16": {64: 6, 128: 5, 256: 3},
+    "fp16": {64: 4, 128: 4, 256: 2},
+}  # thread blocks an SM, as registers allow
+
+
 def _step(dtype: str, dstate: int) -> Route:
-    resident = 2 if dstate == 256 else 3  # thread blocks an SM, as registers allow
+    resident = _RESIDENT[dtype][dstate]
     defines = {"MODE": "FORWARD_SWEEP", "DSTATE": dstate, "BLOCKS_PER_SM": resident}
     defines.update(STEP_TOKENS=STEP_TOKENS, PIECE_WORDS=PIECE_WORDS, SKIPPED=SKIPPED)
-    shared = (1 + dstate // 64) * (SMEM_TILE + SMEM_TILE // 4) + 1040 + 16  # tiles and strips, the decays, the mark
+    defines.update(IS_ROUNDED_AT=IS_ROUNDED_AT, SCALES_AT=SCALES_AT, ROUNDED_AT=ROUNDED_AT)
+    shared = (1 + dstate // 64) * (SMEM_TILE + SMEM_TILE // 4) + 1040 + 32  # tiles and strips, the decays, the mark
     return Route(
         name=f"stream.step.hopper.{dtype}.n{dstate}",
         slots=(STEP,),
@@ -42,10 +61,12 @@ def _step(dtype: str, dstate: int) -> Route:
             *_of("pool", "kept_x kept_B", f"*{dtype}", 16),
             *_of("pool", "kept_dt", "*fp32"),
             *_of("pool", "marks", "*i32"),
-            *args("slots pieces", "*i32"),
-            *args("slot_words slot_count", "i32"),
+            *_slot_strides("states kept_x kept_B kept_dt marks"),
+            _RECORD_WORDS,
+            *args("slots pieces seq_lens", "*i32"),
+            *args("slot_words seq_len_words slot_count padding", "i32"),
             *_of("pool", "rows window", "i32"),
-            *_of("problem", "length groups", "i32"),
+            *_of("problem", "length", "i32"),
             Arg("sharers", "i32"),
             *_of("problem", "headdim", "i32"),
             Arg("depth", "i32", source="problem.dstate"),
@@ -63,7 +84,8 @@ def _portable(slot: str, constants: dict[str, int], *arguments: Arg) -> Route:
     step = slot.partition(".")[2]
     module = "plan_kernel" if slot == PLAN else "copy_kernels"
     source = TritonSource(f"stream.{module}", f"ssd_stream_{step}", constants)
-    return Route(slot, (slot,), {}, source, arguments, EVERYWHERE, max_registers=64)
+    spilled = 16 * (slot == SCATTER)  # on sm_80, where ptxas would rather spill than take a 33rd register
+    return Route(slot, (slot,), {}, source, arguments, EVERYWHERE, max_registers=64, max_local_bytes=spilled)
 
 
 # The copies move 32-bit words, whatever the dtype, so their strides and widths are in words.
@@ -73,6 +95,8 @@ _COPY_ARGS = (
     *_of("work", "work_x work_B", "*i32", 16),
     *_of("pool", "kept_dt", "*fp32"),
     *_of("work", "work_dt", "*fp32"),
+    *_slot_strides("kept_x kept_B", 4, in_words=True),
+    *_slot_strides("kept_dt"),
     Arg("pieces", "*i32"),
     *_of("pool", "rows window", "i32"),
     *_of("problem", "heads groups", "i32"),
@@ -85,8 +109,11 @@ ROUTES = (
     _portable(
         PLAN,
         {"TILE": 256},
-        *args("slots offsets marks pieces spans", "*i32"),
-        *args("slot_words offset_words sequences length owners slot_count window shortest longest", "i32"),
+        *args("slots offsets seq_lens pieces spans", "*i32"),
+        *_of("pool", "marks", "*i32"),
+        *_slot_strides("marks"),
+        *_of("pool", "rows window", "i32"),
+        *args("slot_words offset_words seq_len_words sequences length slot_count padding shortest longest", "i32"),
     ),
     _portable(
         GATHER,
@@ -102,7 +129,9 @@ ROUTES = (
         SCATTER,
         _COPY_TILE,
         *args("out work_out", "*i32", 16),
-        Arg("marks", "*i32"),
+        *_of("pool", "marks", "*i32"),
+        *_slot_strides("marks"),
+        _RECORD_WORDS,
         *args("parts shortest", "i32"),
         *_COPY_ARGS,
     ),

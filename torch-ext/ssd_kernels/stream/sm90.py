@@ -17,6 +17,7 @@ def launch_step(route: Route, call: Advance) -> None:
     values = route.bind(
         problem=problem, pool=call.pool, x=x, B=B, C=C, z=z, out=call.out, slots=call.slots, pieces=call.pieces,
         slot_words=words(call.slots), slot_count=slot_count, sharers=problem.heads // problem.groups,
+        seq_lens=call.seq_lens, seq_len_words=words(call.seq_lens), padding=call.padding,
     )  # fmt: skip
     grid = problem.heads, owners // problem.heads, call.sequences + 2 * (call.pieces is not None)
     launch(route, problem.device, grid, values)

@@ -8,13 +8,37 @@ from typing import Any, Union
 
 import torch
 
-from ..common.routes import BLOCK
-from ..runtime.tensors import as_integer, check_integers, check_rank, check_shape, check_tensor
+from ..common.routes import BLOCK, MAX_DSTATE
+from ..paged.arguments import check_list, check_out
+from ..runtime.tensors import (
+    as_integer,
+    check_dtype,
+    check_integers,
+    check_rank,
+    check_shape,
+    check_tensor,
+    checked_integer,
+)
 from ..scan import validation as scan
 from .call import Call
+from .pool import Sizes
 from .routes import MAX_SEQUENCES
 
 Integers = Union[torch.Tensor, Iterable[int], int]
+
+MAX_WINDOW = BLOCK
+MAX_SIZE = 2**31 - 1
+
+
+def checked_sizes(heads: int, headdim: int, groups: int, dstate: int, window: int, dtype: torch.dtype) -> Sizes:
+    heads = checked_integer("heads", heads, 1, MAX_SIZE)
+    headdim = checked_integer("headdim", headdim, 1, scan.MAX_HEADDIM)
+    groups, dstate = checked_integer("groups", groups, 1, heads), checked_integer("dstate", dstate, 1, MAX_DSTATE)
+    window = checked_integer("window", window, 0, MAX_WINDOW)
+    if heads % groups:
+        raise ValueError(f"groups is {groups}, which does not divide the {heads} heads")
+    check_dtype("dtype", dtype)
+    return Sizes(heads, headdim, groups, dstate, window, dtype)
 
 
 def checked(call: Call, dstate: int) -> Call:
@@ -25,11 +49,15 @@ def checked(call: Call, dstate: int) -> Call:
     batch, length, _, _ = x.shape
     check_shape("x", x, "the cache's heads and headdim", (batch, length, heads, headdim))
     check_shape("B", call.B, "the cache's groups and dstate", (batch, length, groups, dstate))
-    slots, offsets, longest = checked_pieces(call.slots, call.cu_seqlens, count, x, call.longest)
+    slots, offsets, longest = checked_pieces(call.slots, call.cu_seqlens, count, x, call.longest, call.padding)
+    if call.out is not None:
+        check_list("seq_lens", call.seq_lens, x.device, slots.shape[0])
+        check_out(call.out, x)
     most = min(MAX_SEQUENCES, scan.MAX_TOKEN_HEADS // (call.marks.shape[1] * 4 * BLOCK))
     if slots.shape[0] > most:
         raise ValueError(f"slots has {slots.shape[0]} entries, above {most} for this cache; split the call")
-    fields: tuple[Any, ...] = *call[:5], *tensors, slots, offsets, longest, *call[-3:]
+    fields: tuple[Any, ...] = *call[:5], *tensors, slots, offsets, call.seq_lens, call.out, call.padding, longest
+    fields += call[-3:]
     return Call(*fields)
 
 
@@ -73,14 +101,15 @@ def _tally(slots: list[int]) -> Iterable[tuple[int, int]]:
 
 
 def checked_pieces(
-    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor, limit: int | None = None
+    slots: Any, cu_seqlens: Any, count: int, x: torch.Tensor, limit: int | None = None, padding: int | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None, int]:
     """Slots and offsets on x's device, and a bound on a piece's length. Values are checked unless a tensor there."""
     batch, length = x.shape[:2]
     if _is_resident("slots", slots, x):
         check_rank("slots", slots, 1, "(sequences,)")
     else:
-        slots = to_device(checked_slots("slots", slots, count, distinct=True, skips=True), x.device, "slots")
+        listed = slots if padding is None else [-1 if slot == padding else slot for slot in as_list("slots", slots)]
+        slots = to_device(checked_slots("slots", listed, count, distinct=True, skips=True), x.device, "slots")
     sequences = slots.shape[0]
     if cu_seqlens is None:
         if sequences != batch:

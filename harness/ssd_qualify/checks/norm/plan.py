@@ -12,6 +12,7 @@ from ..memory import LARGE_POISON, NAN_POISON
 from ..public.plan import Host, public_checks
 from ..soak import Workloads
 from ..trial import Trial
+from . import sharded
 from .random_calls import RandomNorm
 from .subject import Norm
 
@@ -138,6 +139,13 @@ def _far_strides(scope: Scope) -> Params | None:
     return _base(scope, dtype="bf16", rows=3, groups=2) if scope.first or _step(scope) == "moments" else None
 
 
+def _sharded(scope: Scope) -> Cases:
+    """A bundle from before the paged functions has no such norm. The moments' route is sure to run."""
+    if _step(scope) == "moments" and scope.serves("paged_decode.pieces"):
+        variants = [{"size": size, "dtype": dtype} for size, dtype in zip((72, 4 * 1283, 20_000), FLOATS, strict=True)]
+        yield "", {"base": _base(scope, groups=1), "variants": variants[: None if scope.roomy else 1]}
+
+
 def _one_row(scope: Scope) -> Params | None:
     return _base(scope, rows=1, groups=4, size=1024) if scope.first else None
 
@@ -162,7 +170,11 @@ _SHARED = (
 )
 
 CHECKS = {
-    "norm": (*_SHARED, *public_checks(RandomNorm, Host("norm.forward", {"span": "narrow"}, turns=2))),
+    "norm": (
+        *_SHARED,
+        _bind(sharded.sharded, _sharded, "full quick interpreter"),
+        *public_checks(RandomNorm, Host("norm.forward", {"span": "narrow"}, turns=2)),
+    ),
     "norm_backward": (
         *_SHARED,
         _bind.sweep(_strips, "full quick sanitizer emulator", layouts=_SWEPT),

@@ -10,7 +10,7 @@ from ..cases import Cases, Params, Scope, check
 from ..formats import FLOATS
 from ..public.plan import Host, rows
 from ..soak import Workloads, soak_check
-from . import checks
+from . import checks, paged
 from .random_calls import sessions
 
 _PORTABLE = ("stream.plan", "stream.gather", "stream.scatter")
@@ -126,6 +126,24 @@ def _large_state(scope: Scope) -> Cases:
         yield "", {"base": _base(scope, z=False, bias=False, large=True), "pieces": pieces}
 
 
+def _pages(scope: Scope) -> Cases:
+    """A bundle from before the paged functions has no such cache."""
+    if scope.serves("paged_decode.pieces"):
+        yield (
+            "",
+            {
+                "base": _base(scope),
+                "seed": scope.route["name"],
+                "turns": 30 if scope.full else 12 if scope.roomy else 2,
+            },
+        )
+        if scope.full:
+            yield (
+                "odd",
+                {"base": _base(scope, headdim=13, dstate=_widest(scope) - 3, window=64), "seed": "odd", "turns": 20},
+            )
+
+
 def _soak(scope: Scope) -> Workloads:
     """The portable routes always run together, so one case soaks all three."""
     if _turn(scope) in (None, 0):
@@ -144,6 +162,7 @@ CHECKS = {
         check(checks.rewinds, _rewinds, "full quick first"),
         check(checks.reuse, once(_base, length=150), "full quick"),
         check(checks.bad_indices, _bad_indices, "full quick sanitizer first"),
+        check(paged.pages, _pages, "full quick first"),
         check(checks.graph, _graph, "full quick"),
         check(checks.other_sweeps, _other_sweeps, "full"),
         check(checks.float64, _float64, "full quick emulator"),

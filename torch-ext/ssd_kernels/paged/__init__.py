@@ -1,0 +1,1 @@
+"""Convolution, prefill and decode over pools of states that an engine owns. The build imports this without torch."""
