@@ -10,7 +10,7 @@ NIX := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/with-nix
 IN_GIT := $(shell test -e .git && git rev-parse 2>/dev/null && pwd -P | LC_ALL=C grep -x '[A-Za-z0-9/._-]*')
 FLAKE := $(if $(IN_GIT),.,path:./build/flake)
 
-.PHONY: qualify emulate test quick lint check reproduce build prefetch lock llvm mamba-ssm setup
+.PHONY: qualify emulate test quick lint check reproduce build prefetch lock llvm mamba-ssm vllm setup
 
 qualify: build
 	$(BIN)/ssd-qualify run $(ARGS)
@@ -59,6 +59,9 @@ mamba-ssm: .venv/mamba-ssm/mamba_ssm
 .venv/mamba-ssm/mamba_ssm: | setup
 	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(BIN)/python -m pip install --quiet --no-deps \
 		--no-build-isolation --target $(@D) mamba-ssm==2.3.2.post1
+
+vllm: setup
+	$(BIN)/python scripts/fetch_vllm.py
 
 setup: .venv/ready
 

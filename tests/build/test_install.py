@@ -39,7 +39,7 @@ def package_files(*packages):
 def test_an_install_works_outside_the_checkout(tmp_path, source):
     pytest.importorskip("setuptools", "77")
     checkout, place = tmp_path / "checkout", tmp_path / "environment"
-    for folder in ("harness", "torch-ext"):
+    for folder in ("harness", "plugins", "torch-ext"):
         shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, checkout)

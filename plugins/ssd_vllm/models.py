@@ -1,0 +1,112 @@
+"""Whole models in exact mode, with the arithmetic of `switch(model, exact=True)` in transformers.
+
+vLLM's own batch-invariant projections and norms would keep a request's bits too, but they would not be a trainer's.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.models import granitemoehybrid, mamba2
+
+from . import source, support
+from .exact import ExactMixer
+
+logger = init_logger("vllm.ssd_kernels")
+k = source.load()
+
+
+class Mamba2ForCausalLM(mamba2.Mamba2ForCausalLM):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        _take_over(self, vllm_config)
+
+
+class GraniteMoeHybridForCausalLM(granitemoehybrid.GraniteMoeHybridForCausalLM):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        _take_over(self, vllm_config)
+
+
+def _project(_: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    return k.linear(x, layer.weight, bias)
+
+
+class _Linear(UnquantizedLinearMethod):
+    apply = _project
+
+
+class _Head(UnquantizedEmbeddingMethod):
+    apply = _project
+
+
+class _Norm(RMSNorm):
+    def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        if residual is None:
+            return k.rmsnorm_fn(x, self.weight, None, eps=self.variance_epsilon)
+        residual = residual.float() if self.residual_in_fp32 else residual
+        return k.rms_norm_fn(x, self.weight, None, residual, eps=self.variance_epsilon, prenorm=True)
+
+
+class _Activation(SiluAndMul):
+    def forward(self, x: torch.Tensor) -> Any:
+        return k.gated_activation(*x.chunk(2, -1))
+
+
+_REPLACEMENTS = {
+    RMSNorm: _Norm,
+    SiluAndMul: _Activation,
+    UnquantizedLinearMethod: _Linear,
+    UnquantizedEmbeddingMethod: _Head,
+}
+
+
+def _take_over(model: torch.nn.Module, config: Any) -> None:
+    hf = config.model_config.hf_config
+    for module in model.modules():
+        part: Any
+        for part in (module, getattr(module, "quant_method", None)):
+            if type(part) in _REPLACEMENTS:
+                part.__class__ = _REPLACEMENTS[type(part)]
+        if isinstance(module, _Norm):
+            module.residual_in_fp32 = getattr(hf, "residual_in_fp32", False)
+        elif isinstance(module, ExactMixer):
+            module.dt_limit = tuple(getattr(hf, "time_step_limit", None) or module.dt_limit)
+    # Inductor would leave out roundings between the steps that it fuses.
+    config.compilation_config.inductor_compile_config["emulate_precision_casts"] = True
+    _take_over_logprobs()
+    if reasons := [reason for reason, holds in _differences(config).items() if holds]:
+        logger.warning("Log-probabilities ignore the batch, but differ from transformers': %s", "; ".join(reasons))
+
+
+def _differences(config: Any) -> dict[str, Any]:
+    hf, backend = config.model_config.hf_config, config.attention_config.backend
+    is_hybrid = hf.model_type != "mamba2"
+    return {
+        "attention needs --attention-backend CUSTOM": is_hybrid and (backend is None or backend.name != "CUSTOM"),
+        "the experts are vLLM's": getattr(hf, "num_local_experts", 0),
+        "the rotary embedding is vLLM's": getattr(hf, "position_embedding_type", None) == "rope",
+        "the model is quantized": config.quant_config is not None,
+        "the model is cut across ranks": config.parallel_config.world_size > 1,
+    }
+
+
+def _token_logprobs(logits: torch.Tensor, tokens: torch.Tensor) -> Any:
+    return k.log_softmax(logits, dtype=torch.float32).gather(1, tokens.long())
+
+
+def _take_over_logprobs() -> None:
+    """The samplers have no plug-in point."""
+    for name in ("logprob", "prompt_logprob"):
+        module: Any = importlib.import_module(f"vllm.v1.worker.gpu.sample.{name}")
+        module.compute_token_logprobs = _token_logprobs
+    if support.release() == "0.26":  # its default runner has a sampler of its own
+        sampler = importlib.import_module("vllm.v1.sample.sampler").Sampler
+        sampler.compute_logprobs = staticmethod(lambda logits: k.log_softmax(logits, dtype=torch.float32))

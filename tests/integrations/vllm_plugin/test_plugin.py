@@ -1,0 +1,155 @@
+"""vLLM's own Mamba-2 layer through the plug-in, on the CPU. `make vllm` fetches the releases."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ssd_qualify.bundle import nar, provenance
+from tests.stand_ins.hub import Hub
+from tests.support.paths import RELEASED, ROOT
+
+from .host import Host, fetched
+
+pytestmark = pytest.mark.slow
+RELEASES = ("0.26.0", "0.36.0")
+EXACT = {"VLLM_BATCH_INVARIANT": 1}
+# bf16 rounds the convolution, the scan's operands and output, and the norm. A wrong state is off by 0.1 or more.
+BOUND = 0.04
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def host(request, tmp_path_factory, bundle_path):
+    started = Host(request.param, tmp_path_factory.mktemp("vllm"), bundle_path)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def plain(bundle_path):
+    return {"SSD_KERNELS_BUNDLE": bundle_path}
+
+
+def caching(host):
+    return {"enable_prefix_caching": True, **({"mamba_cache_mode": "align"} if host.version == "0.26.0" else {})}
+
+
+LOADS = {
+    "alone": (1, {}),
+    "drafts": (1, {"drafts": 3}),
+    "prefix_hits": (1, {"caches": True}),
+    "drafts_and_prefix_hits": (1, {"drafts": 2, "caches": True}),
+    "a_group_on_each_of_two_ranks": (2, {"drafts": 2}),
+    "one_group_across_two_ranks": (2, {"groups": 1, "caches": True}),
+}
+
+
+@pytest.mark.parametrize("exact", (False, True), ids=("plain", "exact"))
+@pytest.mark.parametrize("load", LOADS)
+def test_requests_in_changing_batches_get_their_layers_outputs(host, plain, load, exact):
+    ranks, options = LOADS[load]
+    options = {**options, **(caching(host) if options.get("caches") else {})}
+    options.pop("caches", None)
+    if exact and load == "drafts_and_prefix_hits" and host.version == "0.26.0":
+        assert "cannot copy an exact page that holds drafts" in host.run("start", {**plain, **EXACT}, **options)
+        return
+    kind, error, moved = host.run("serve", {**plain, **(EXACT if exact else {})}, ranks, exact=exact, **options)
+    assert kind == ("ExactMixer" if exact else "PlainMixer") and error < BOUND
+    assert (moved == 0) == exact
+
+
+@pytest.mark.parametrize("exact", (False, True), ids=("plain", "exact"))
+def test_the_convolutions_state_may_have_its_channels_first(host, plain, exact):
+    environment = {**plain, "VLLM_SSM_CONV_STATE_LAYOUT": "DS", **(EXACT if exact else {})}
+    _, error, moved = host.run("serve", environment, exact=exact, drafts=2)
+    assert error < BOUND and (moved == 0) == exact
+
+
+def test_16_bit_states_may_be_rounded_stochastically(host, plain):
+    options = {"exact": False, "mamba_ssm_cache_dtype": "float16"}
+    nearest, noisy = (host.run("serve", plain, mamba={"enable_stochastic_rounding": on}, **options) for on in (0, 1))
+    assert noisy[1] < BOUND and noisy != nearest
+
+
+@pytest.mark.parametrize("ranks", (1, 2))
+def test_the_layer_compiles_as_one_graph(host, plain, ranks):
+    assert host.run("compiled", plain, ranks)
+
+
+@pytest.mark.parametrize("family", ("mamba2", "granitemoehybrid"))
+def test_a_whole_exact_model_has_the_log_probabilities_of_transformers(host, plain, family):
+    ours, theirs = host.run("logprobs", {**plain, **EXACT}, family=family)
+    assert len(set(theirs)) > 100 and ours == theirs
+
+
+def test_without_the_variable_vllm_is_as_it_was(host):
+    assert set(host.run("start", {}, version="0.1")) == {"vllm.model_executor.layers.mamba.mamba_mixer2"}
+    assert "batch_invariant mode is not supported" in host.run("start", EXACT)
+
+
+REFUSALS = {
+    "vLLM is 0.27.1, and the plug-in supports only 0.26 and 0.36": (None, {}, {"version": "0.27.1"}),
+    "state size is 512": (None, {}, {"dstate": 512}),
+    "--mamba-backend flashinfer": (None, {}, {"mamba": {"backend": "flashinfer"}}),
+    "needs --mamba-cache-mode align": ("0.26.0", {}, {"enable_prefix_caching": True}),
+    "exact mode needs --dtype": (None, EXACT, {"dtype": "float32"}),
+    "never rounds a state": (None, EXACT, {"mamba_ssm_cache_dtype": "float16"}),
+    "at most 64 speculative tokens": (None, EXACT, {"drafts": 65}),
+    "no such folder or export": (None, {"SSD_KERNELS_BUNDLE": "build/typo"}, {}),
+    "is not a built bundle": (None, {"SSD_KERNELS_BUNDLE": ROOT / "docs"}, {}),
+    "was not opened": (None, {"SSD_KERNELS_BUNDLE": ROOT / "LICENSE"}, {}),
+    "from before the plug-in|has no torch-cpu": (None, {"SSD_KERNELS_BUNDLE": RELEASED / "export.nar.xz"}, {}),
+}
+
+
+def test_what_it_cannot_serve_is_refused_at_the_start_with_the_reason(host, plain):
+    for reason, (release, environment, options) in REFUSALS.items():
+        if release in (None, host.version):
+            assert re.search(
+                f"SSD_KERNELS_BUNDLE.*({reason})", str(host.run("start", {**plain, **environment}, **options))
+            )
+
+
+def test_an_export_is_unpacked_once_for_every_process(host, bundle_path, tmp_path):
+    tree, export = tmp_path / "bundle", tmp_path / "bundle.nar"
+    shutil.copytree(bundle_path, tree)
+    record = provenance.Record(f"/nix/store/{'a' * 32}-ssd-kernels", nar.hash_of(tree), None, "")
+    export.write_bytes(b"".join(nar.dump({"bundle": tree, "narinfo": record.narinfo()})))
+    first, second = (host.run("loaded", {"SSD_KERNELS_BUNDLE": export}, ranks) for ranks in (2, 1))
+    assert first == second and record.nar_hash.partition(":")[2] in first[0]
+    assert first[1] == host.run("loaded", {"SSD_KERNELS_BUNDLE": bundle_path})[1]
+
+
+def test_a_hub_repository_is_fetched_at_its_revision(bundle_path, tmp_path):
+    hub, files = Hub(), [file for file in (bundle_path / "torch-cpu").rglob("*") if "__pycache__" not in file.parts]
+    hub.put("team/ssd", "main", {})
+    hub.put("team/ssd", "v1", {f"build/{f.relative_to(bundle_path)}": f.read_bytes() for f in files if f.is_file()})
+    environment = {
+        **hub.environment(tmp_path),
+        "PYTHONPATH": f"{ROOT}/plugins:{ROOT}/harness:{fetched(RELEASES[0])}:{fetched('imported')}",
+    }
+    try:  # in a new process, since the hub's client reads its address once
+        code = "from ssd_vllm import source; source._backend = lambda: 'cpu'; print(source.load().__file__)"
+        environment["SSD_KERNELS_BUNDLE"] = "team/ssd@v1"
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    finally:
+        hub.close()
+    assert str(tmp_path) in done.stdout, done.stderr
+
+
+LOAD = """
+import sys, pathlib, importlib.metadata
+sys.path[:0] = sys.argv[2:]
+import torch, ssd_qualify.bundle
+k = ssd_qualify.bundle.load(pathlib.Path(sys.argv[1]))
+print(importlib.metadata.version("kernels"), k.gemm(torch.ones(1, 3), torch.ones(3, 1)).item())
+"""
+
+
+def test_the_oldest_kernels_that_the_package_allows_loads_the_bundle(bundle_path):
+    oldest = re.search(r'"kernels>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+    paths = bundle_path / "torch-cpu", fetched("oldest-kernels"), ROOT / "harness"
+    done = subprocess.run([sys.executable, "-c", LOAD, *paths], capture_output=True, text=True)
+    assert done.stdout.split() == [f"{oldest}.0", "3.0"], done.stderr
