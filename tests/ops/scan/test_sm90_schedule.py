@@ -29,10 +29,14 @@ def test_segments_tile_the_blocks_and_have_room_for_their_states(k):
         assert all(b - a >= shortest for a, b in itertools.pairwise((*ends[:-1], blocks - ragged)))
 
 
-def test_few_long_chains_are_few_chains(k, driver):
+def test_few_long_chains_get_a_lookahead(k, driver):
     (lookahead, leaders), (sweep, (programs, _, _)) = steps_of(k, 1, 4096, 6)
     assert (lookahead, leaders, sweep) == ("lookahead", (6, 2, 1), "forward") and programs > 6 * 4
-    assert [step for step, _ in steps_of(k, 1, 4096, 6, backward=True)][:3] == ["reverse_lookahead", "reverse", "states"]
+    assert [step for step, _ in steps_of(k, 1, 4096, 6, backward=True)][:3] == [
+        "reverse_lookahead",
+        "reverse",
+        "states",
+    ]
 
 
 @pytest.mark.parametrize(("length", "heads", "headdim"), ((512, 6, 64), (4096, 64, 64), (4096, 6, 40)))

@@ -20,7 +20,10 @@ MAX_STATE_TILES = MAX_DSTATE // 64
 
 FORWARD, STATES, REVERSED = "scan.forward", "scan_backward.states", "scan_backward.reverse"
 _SWEEP_MODES = {FORWARD: "FORWARD_SWEEP", STATES: "STATES_SWEEP", REVERSED: "REVERSE_SWEEP"}  # an enum of csrc/
-LOOKAHEAD = {FORWARD: "scan.lookahead", REVERSED: "scan_backward.reverse_lookahead"}  # Hopper's, for a sweep with few chains
+LOOKAHEAD = {
+    FORWARD: "scan.lookahead",
+    REVERSED: "scan_backward.reverse_lookahead",
+}  # Hopper's, for a sweep with few chains
 # The portable sweeps also launch DECAY, in the forward pass too.
 GATE, RESCALE, DECAY, PAIRS, PROJECTIONS, FINISH, TOTALS = (
     f"scan_backward.{step}" for step in ("gate", "rescale", "decay", "pairs", "projections", "finish", "totals")

@@ -15,7 +15,7 @@ from ..runtime.launcher import MAX_PROGRAMS, launch
 from ..runtime.route import Route
 from ..runtime.tensors import ceil_div, dtype_code
 from .problem import Problem, Sweep
-from .routes import CHAINS, MAX_STATE_TILES, LOOKAHEAD
+from .routes import CHAINS, LOOKAHEAD, MAX_STATE_TILES
 from .sm90_schedule import MAX_CUTS, chains_per_group, chunk_programs, schedule, split_from
 
 
@@ -40,7 +40,10 @@ def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first
         "chains_per_group": chains_per_group(problem),
     }  # fmt: skip
     if how & LOOKS_AHEAD:
-        lookahead, grid = problem.route(LOOKAHEAD[slot]), (CHAINS * programs // len(ends), ceil_div(problem.dstate, 64), 1)
+        lookahead, grid = (
+            problem.route(LOOKAHEAD[slot]),
+            (CHAINS * programs // len(ends), ceil_div(problem.dstate, 64), 1),
+        )
         launch(lookahead, problem.device, grid, lookahead.bind(segments=len(ends), **shared))
     values = route.bind(
         queries=tensor_map(index, sweep.queries), gate=tensor_map(index, sweep.gate), out_map=tensor_map(index, out),

@@ -1,6 +1,6 @@
-"""Decides how a Hopper sweep fills the GPU. csrc/scan/sm90/sweep_scheduler.cuh carries that out, and no bit depends on it.
+"""Decides how a Hopper sweep fills the GPU. csrc/scan/sm90/sweep_scheduler.cuh carries that out.
 
-Times here are counted in the time that an SM takes for one block of a pair of chains.
+No bit depends on it. Times here are counted in the time that an SM takes for one block of a pair of chains.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import functools
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from ..common.routes import BLOCK, BLOCK_P, CHUNK, IN_PLACE, LEAVES_SMS, MAX_SEGMENTS, LOOKS_AHEAD, WRAPS
+from ..common.routes import BLOCK, BLOCK_P, CHUNK, IN_PLACE, LEAVES_SMS, LOOKS_AHEAD, MAX_SEGMENTS, WRAPS
 from ..runtime.tensors import ceil_div
 from .problem import Problem
 from .routes import CHAINS, FORWARD, STATES, TEAM
@@ -56,7 +56,7 @@ def schedule(problem: Problem, slot: str, flags: int) -> Schedule:
 
 @functools.lru_cache(maxsize=1024)
 def _ends(blocks: int, shortest: int, is_ragged: bool, early: int, late: int) -> tuple[int, ...]:
-    """Segments that finish together. The `late` ones start when lookahead.cu has ended, and the others when their state comes.
+    """Segments that finish together. The `late` ones start after lookahead.cu, and the others when their state comes.
 
     They begin at even visits, and all but the first have `shortest` whole blocks, which hold their state.
     """
@@ -92,7 +92,11 @@ def chunk_programs(problem: Problem, work: SimpleNamespace) -> tuple[int, int]:
     if not problem.tokens:
         return 0, 0
     sms, pieces = problem.device.sm_count // 2 * 2, 1 + (chains_per_group(problem) >= SPLIT)
-    chunks = problem.batch * ceil_div(problem.length, CHUNK) if problem.spans is None else problem.tokens // CHUNK + problem.max_spans
+    chunks = (
+        problem.batch * ceil_div(problem.length, CHUNK)
+        if problem.spans is None
+        else problem.tokens // CHUNK + problem.max_spans
+    )
     lists, by_pairs, by_projections = chunks * problem.groups, 3 * pieces, 4 * work.slices
     pairs, projections = min(ceil_div(lists * by_pairs, 2) * 2, sms), min(lists * by_projections, sms)
     if not TOGETHER or problem.length <= CHUNK or pairs + projections <= sms:

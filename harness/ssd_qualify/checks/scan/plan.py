@@ -320,7 +320,10 @@ def _schedules(scope: Scope) -> Cases:
     if scope.slots & _LOOKAHEAD:
         yield "", {"base": _base(scope), "variants": [*_few_chains(scope), {**_few_chains(scope)[0], "heads": 21}]}
     elif _wraps(scope):
-        whole, rounds = {"length": 12 * scope.fit("dstate", 256)}, {"batch": 3, "heads": 97, "groups": 1, "headdim": 128}
+        whole, rounds = (
+            {"length": 12 * scope.fit("dstate", 256)},
+            {"batch": 3, "heads": 97, "groups": 1, "headdim": 128},
+        )
         yield "", {"base": {**_wrapped(scope), "decay": "slow"}, "variants": [{}, whole, rounds]}
 
 
