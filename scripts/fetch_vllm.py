@@ -1,4 +1,4 @@
-"""Fetches what the tests of the vLLM plug-in import, into build/vllm. Nothing is installed in the environment.
+"""Fetches what the tests of the vLLM plug-in import, into a folder of the environment that is not on its path.
 
 Each release of vLLM is unpacked without its compiled parts, and without its requirements, which include a GPU torch.
 """
@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent.parent / "build" / "vllm"
+FOLDER = Path(sys.prefix, "vllm")  # inside the environment, since some of it is compiled for that Python
 RELEASES = {"0.26.0": (3, 10), "0.36.0": (3, 11)}  # and the oldest Python of each
 OLDEST_KERNELS = "kernels==0.14.0"  # that pyproject.toml allows
 # What importing a Mamba-2 model takes, beyond this project's own test environment.

@@ -11,18 +11,11 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from . import source, support
-from .batch import Part
 from .mixer import Mixer
-
-
-class ExactBackend(Mamba2AttentionBackend):
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
+from .steps import ExactBackend, ExactStep
 
 
 class ExactMixer(Mixer):
@@ -43,18 +36,15 @@ class ExactMixer(Mixer):
     def get_cache_checkpoint_alignment(self) -> None:
         """The scheduler then ends a prefill's chunk wherever it wants a page to keep."""
 
-    def decode(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
-        self._advance(part._replace(slots=part.slots[:, 0]), xBC, dt, out, 1 + self.num_spec)
-
-    def prefill(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
-        self._advance(part, xBC, dt, out, None)
-
-    def _advance(self, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor, longest: int | None) -> None:
-        tokens = (*self.convolved(xBC, part.slots, part, seq_lens=part.seq_lens, max_seqlen=longest), dt, out)
+    def serve(self, step: ExactStep, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
+        part, seq_lens, longest = step
+        mixed = self.convolved(xBC[part.tokens], part.slots, part, seq_lens=seq_lens, max_seqlen=longest)
+        tokens = *mixed, dt[part.tokens], out[part.tokens]
         x, B, C, dt, out = (each.unsqueeze(1 if part.cu_seqlens is None else 0) for each in tokens)
-        lists = part.slots, part.seq_lens, part.cu_seqlens
+        lists = part.slots, seq_lens, part.cu_seqlens
         options = {**self.scan_options(), "dt_limit": self.dt_limit}
-        self._cache().scan(x, dt, self.A, B, C, *lists, max_seqlen=longest, out=out, **options)
+        limit = longest if longest <= 1 + self.num_spec else None  # or each length would need a plan of its own
+        self._cache().scan(x, dt, self.A, B, C, *lists, max_seqlen=limit, out=out, **options)
 
     def _cache(self) -> Any:
         """It is made for each call, so that it keeps no memory alive which vLLM has given up."""

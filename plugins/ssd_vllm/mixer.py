@@ -11,12 +11,12 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from . import batch, source, support
-from .batch import Part
+from . import source, steps, support
+from .steps import Part
 
 
 class Mixer(MambaMixer2):
-    """What both modes share. A mode gives `decode` and `prefill`, which fill `out` from a part's `xBC` and `dt`."""
+    """What both modes share. A mode gives `serve`, which fills `out` from a step's `xBC` and `dt`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -25,27 +25,17 @@ class Mixer(MambaMixer2):
         self.rounds_stochastically = config.mamba_config.enable_stochastic_rounding
 
     def conv_ssm_forward(self, projected_states: torch.Tensor, output: torch.Tensor) -> None:
-        steps = get_forward_context().attn_metadata
-        step = None if steps is None else steps.get(self.prefix)
+        described = get_forward_context().attn_metadata
+        step = None if described is None else described.get(self.prefix)
         if step is None:  # vLLM is measuring its memory, and has no cache yet
             output.zero_()
             return
         # The gate comes first, unless it has a projection of its own.
         heads = self.tped_dt_size
         xBC, dt = projected_states[:, -heads - self.tped_conv_size : -heads], projected_states[:, -heads:]
-        out = output.view(-1, heads, self.head_dim)
-        for count, part_of, run in (
-            (step.num_decodes, batch.decodes, self.decode),
-            (step.num_prefills, batch.prefills, self.prefill),
-        ):
-            if count:
-                part = part_of(step)
-                run(step, part, xBC[part.tokens], dt[part.tokens], out[part.tokens])
+        self.serve(step, xBC, dt, output.view(-1, heads, self.head_dim))
 
-    def decode(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
-        raise NotImplementedError
-
-    def prefill(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
+    def serve(self, step: Any, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
         raise NotImplementedError
 
     def conv_state(self) -> Any:
@@ -66,6 +56,18 @@ class Mixer(MambaMixer2):
 
 class PlainMixer(Mixer):
     """It keeps vLLM's own states, so all that copies or transfers them works as it did."""
+
+    def get_attn_backend(self) -> type[steps.PlainBackend]:
+        return steps.PlainBackend
+
+    def serve(self, step: Any, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
+        for count, part_of, run in (
+            (step.num_decodes, steps.decodes, self.decode),
+            (step.num_prefills, steps.prefills, self.prefill),
+        ):
+            if count:
+                part = part_of(step)
+                run(step, part, xBC[part.tokens], dt[part.tokens], out[part.tokens])
 
     def decode(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
         accepted = None if part.cu_seqlens is None else step.num_accepted_tokens[: len(part.slots)]

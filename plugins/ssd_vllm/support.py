@@ -15,6 +15,7 @@ RELEASES = ("0.26", "0.36")
 MAX_DSTATE, MAX_CONV_WIDTH, MAX_DRAFTS = 256, 8, 64
 
 _STATE_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_OCCASIONAL_DRAFTERS = ("ngram", "ngram_gpu", "suffix")
 _OFFLOADERS = ("OffloadingConnector", "SimpleCPUOffloadConnector")  # these move pages as plain bytes
 
 
@@ -32,7 +33,7 @@ def check_release() -> None:
 
 
 def check_layer(mixer: Any, config: Any) -> None:
-    reasons = [*_of_any_mode(mixer, config), *(_of_exact_mode(config) if is_exact() else ())]
+    reasons = [*_of_any_mode(mixer, config), *(_of_exact_mode if is_exact() else _of_plain_mode)(config)]
     if reasons:
         raise Unsupported(f"it cannot serve {mixer.prefix}: {'; '.join(reasons)}")
 
@@ -55,6 +56,14 @@ def _of_any_mode(mixer: Any, config: Any) -> Iterator[str]:
             yield f"{flag} {backend.name.lower()} asks for other kernels, so leave it out"
     if release() == "0.26" and cache.mamba_cache_mode == "all":
         yield "prefix caching needs --mamba-cache-mode align"
+
+
+def _of_plain_mode(config: Any) -> Iterator[str]:
+    """vLLM 0.26 counts accepted drafts only in a hybrid, and tells a layer only in a step that has drafts again."""
+    if release() == "0.26" and config.num_speculative_tokens:
+        method = config.speculative_config.method
+        if method in _OCCASIONAL_DRAFTERS or not config.model_config.is_hybrid:
+            yield f"vLLM 0.26 loses count of the {method} drafts that this model accepts, so set VLLM_BATCH_INVARIANT=1"
 
 
 def _of_exact_mode(config: Any) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """What the tests run inside a host. Each function takes its place: the rank, the number of ranks, and a folder."""
 
 import random
-import sys
+from unittest import mock
 
 import torch
 from torch.nn import functional
+
+from ssd_qualify import bundle
 
 from . import engine
 from .engine import BLOCK, DSTATE, HEADDIM, HEADS, HIDDEN, WIDTH, Engine, build, configure
@@ -107,6 +109,17 @@ def serve(place, exact, groups=2, **options):
     return type(served.mixer).__name__, max(errors, key=lambda error: (error != error, error)), moved
 
 
+def graph_inputs(place, drafts):
+    """The addresses and slots that a layer is given for a decode, and for a first prefill of the same shape."""
+    builder, found = Engine(configure(place, drafts=drafts), _weights(2)).builder, []
+    counts, lengths = torch.tensor([1 + drafts], dtype=torch.int32), torch.empty(1, dtype=torch.int32)
+    for page, length in ((3, 50), (7, 1 + drafts)):
+        pages = torch.full((1, 1 + drafts), page, dtype=torch.int32)
+        part = builder.build(0, engine.describe(counts, lengths.fill_(length), pages, lengths < 50, 1 + drafts)).part
+        found.append((part.slots.data_ptr(), part.cu_seqlens is None, part.slots.item()))
+    return found
+
+
 def start(place, version=None, **options):
     """The modules of the layer's classes, or the reason for which there is no layer."""
     engine.vllm.__version__ = version or engine.vllm.__version__
@@ -120,8 +133,9 @@ def start(place, version=None, **options):
 
 def loaded(place):
     """Where the bundle came from, and what vLLM files its compiled graphs under."""
-    configure(place)
-    return sys.modules["ssd_vllm.source"].load().__file__, engine.vllm.envs.compile_factors()["SSD_KERNELS_BUNDLE"]
+    with mock.patch.object(bundle, "load", wraps=bundle.load) as load:  # which gives the host's own copy again
+        configure(place)
+    return str(load.call_args.args[0]), engine.vllm.envs.compile_factors()["SSD_KERNELS_BUNDLE"]
 
 
 @torch.inference_mode()

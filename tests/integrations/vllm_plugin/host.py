@@ -17,7 +17,7 @@ import pytest
 from ssd_qualify import bundle
 from tests.support.paths import ROOT
 
-FETCHED = ROOT / "build" / "vllm"
+FETCHED = Path(sys.prefix, "vllm")
 _PATIENCE = 900  # seconds, only so that a deadlock ends
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 _ENVIRONMENT.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0")
@@ -25,7 +25,7 @@ _ENVIRONMENT.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR", CUDA_VI
 
 def fetched(name):
     if not (FETCHED / name).exists():
-        pytest.skip(f"needs {name} in build/vllm; run `make vllm`")
+        pytest.skip(f"needs {FETCHED / name}; run `make vllm`")
     return FETCHED / name
 
 

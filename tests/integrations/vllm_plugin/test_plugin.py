@@ -67,6 +67,12 @@ def test_the_convolutions_state_may_have_its_channels_first(host, plain, exact):
     assert error < BOUND and (moved == 0) == exact
 
 
+@pytest.mark.parametrize("drafts", (0, 2))
+def test_an_exact_prefill_with_the_shape_of_a_decode_fills_the_same_graph_inputs(host, plain, drafts):
+    decode, prefill = host.run("graph_inputs", {**plain, **EXACT}, drafts=drafts)
+    assert decode[:2] == prefill[:2] and (decode[2], prefill[2]) == (3, 7)
+
+
 def test_16_bit_states_may_be_rounded_stochastically(host, plain):
     options = {"exact": False, "mamba_ssm_cache_dtype": "float16"}
     nearest, noisy = (host.run("serve", plain, mamba={"enable_stochastic_rounding": on}, **options) for on in (0, 1))
@@ -94,6 +100,7 @@ REFUSALS = {
     "state size is 512": (None, {}, {"dstate": 512}),
     "--mamba-backend flashinfer": (None, {}, {"mamba": {"backend": "flashinfer"}}),
     "needs --mamba-cache-mode align": ("0.26.0", {}, {"enable_prefix_caching": True}),
+    "loses count of the ngram drafts": ("0.26.0", {}, {"drafts": 2, "drafter": "ngram"}),
     "exact mode needs --dtype": (None, EXACT, {"dtype": "float32"}),
     "never rounds a state": (None, EXACT, {"mamba_ssm_cache_dtype": "float16"}),
     "at most 64 speculative tokens": (None, EXACT, {"drafts": 65}),
