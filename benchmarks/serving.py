@@ -1,6 +1,7 @@
-"""Times an engine's decode step: the exact scan, the plain update and the convolution, for 64 heads of 64 × 128.
+"""Times an engine's kernels for 64 heads of 64 × 128, beside vLLM's own if that imports.
 
-A CUDA graph holds many layers, each with states of its own, so that none stays in L2. Times are for one layer.
+A decode step's CUDA graph holds many layers, each with states of its own, so that none stays in L2. Times are for one
+layer. The peer of the exact step is ReplaySSM with float32 states, which is not exact.
 """
 
 from __future__ import annotations
@@ -15,12 +16,15 @@ from typing import Any
 
 import torch
 
-from . import runner, timing
+from . import runner, serving_peers, timing
+from .correctness import TOLERANCE, relative_error
 from .decode import BLOCK, TOKENS, update_arguments
 from .runner import Json
 from .workloads import Inputs, Scan
 
 HEADS, HEADDIM, GROUPS, DSTATE, WIDTH = 64, 64, 8, 128, 4
+STATES = {"float32": torch.float32, "bf16": torch.bfloat16}
+PREFILLED = 8192
 Steps = list[Callable[[], Any]]
 
 
@@ -34,7 +38,16 @@ class Batch:
         return f"batch-{self.size}"
 
 
-BATCHES = (Batch(1, 64), Batch(16, 8), Batch(64, 4), Batch(256, 2))
+@dataclass(frozen=True)
+class Prefill:
+    sequences: int
+
+    @property
+    def name(self) -> str:
+        return f"prefill-{self.sequences}"
+
+
+WORKLOADS = (Batch(1, 64), Batch(16, 8), Batch(64, 4), Batch(256, 2), Prefill(1), Prefill(8), Prefill(64))
 
 
 def _zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -46,11 +59,21 @@ def _check(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
         raise AssertionError(f"the {name} does not give the bits of its reference")
 
 
+def _check_peer(name: str, steps: Steps, expected: torch.Tensor) -> Steps:
+    if steps and not relative_error(steps[0](), expected.double()) < TOLERANCE:
+        raise AssertionError(f"vLLM's {name} does not give what ours does")
+    return steps
+
+
+def _states(layers: int, sequences: int, dtype: torch.dtype) -> torch.Tensor:
+    return _zeros(layers, sequences + 1, HEADS, HEADDIM, DSTATE, dtype=dtype).normal_()
+
+
 def exact_steps(k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor) -> Steps:
     """The last of them moves every sequence on by a token. Each has closed a block, as most of an engine's have."""
     sizes, lengths = (HEADS, HEADDIM, GROUPS, DSTATE), torch.full_like(slots, BLOCK)
     page = k.PagedStreamCache.page_bytes(*sizes, dtype=torch.bfloat16)
-    pools = _zeros(batch.layers, batch.size, page, dtype=torch.uint8)
+    pools = _zeros(batch.layers, batch.size + 1, page, dtype=torch.uint8)
     scans = [
         partial(k.PagedStreamCache(pool, *sizes, dtype=torch.bfloat16).scan, slots=slots, seq_lens=lengths)
         for pool in pools
@@ -66,26 +89,40 @@ def exact_steps(k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor) -> St
     return [*steps, partial(lengths.add_, 1)]
 
 
-def update_steps(k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype) -> Steps:
-    pools = _zeros(batch.layers, batch.size, HEADS, HEADDIM, DSTATE, dtype=dtype).normal_()
+def update_steps(
+    k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype, peer: Callable[..., Steps]
+) -> tuple[Steps, Steps]:
+    """Ours and the peer's, as from the two functions below."""
+    pools, expanded = _states(batch.layers, batch.size, dtype), update_arguments(inputs)
     token = {**inputs, **{name: inputs[name][:, -1] for name in TOKENS}}
     steps: Steps = [partial(k.paged_decode, pool, **token, slots=slots) for pool in pools]
-    expected = k.selective_state_update(pools[0].clone(), **update_arguments(inputs))
+    expected = k.selective_state_update(pools[0, 1:].clone(), **expanded)
+    theirs = _check_peer("update", peer(pools.clone(), expanded, slots), expected)
     _check("update", steps[0](), expected)
-    return steps
+    return steps, theirs
 
 
-def conv_steps(k: Any, batch: Batch, slots: torch.Tensor) -> Steps:
+def conv_steps(k: Any, batch: Batch, slots: torch.Tensor) -> tuple[Steps, Steps]:
     dim, layers = HEADS * HEADDIM + 2 * GROUPS * DSTATE, 8 * batch.layers
-    pools, weights = _zeros(layers, batch.size, WIDTH - 1, dim).normal_().mT, _zeros(layers, dim, WIDTH).normal_()
+    pools, weights = _zeros(layers, batch.size + 1, WIDTH - 1, dim).normal_().mT, _zeros(layers, dim, WIDTH).normal_()
     x, bias = _zeros(batch.size, dim).normal_(), _zeros(dim).normal_()
     steps: Steps = [
         partial(k.paged_conv, pool, x, weight, bias, slots, activation="silu")
         for pool, weight in zip(pools, weights, strict=True)
     ]
-    expected = k.causal_conv1d_update(x, pools[0].clone(), weights[0], bias, "silu")
+    expected = k.causal_conv1d_update(x, pools[0, 1:].clone(), weights[0], bias, "silu")
+    theirs = _check_peer("convolution", serving_peers.convolutions(pools.clone(), x, weights, bias, slots), expected)
     _check("convolution", steps[0](), expected)
-    return steps
+    return steps, theirs
+
+
+def prefill_steps(k: Any, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype) -> tuple[Steps, Steps]:
+    pool, tokens = _states(1, len(slots), dtype)[0], {**inputs, **{name: inputs[name].flatten(0, 1) for name in TOKENS}}
+    offsets = torch.nn.functional.pad(slots, (1, 0)) * inputs["x"].shape[1]
+    step = partial(k.paged_prefill, pool, **tokens, slots=slots, cu_seqlens=offsets, has_initial_state=slots < 0)
+    expected = k.mamba_chunk_scan_combined(**inputs, chunk_size=BLOCK).flatten(0, 1)
+    _check("prefill", step(), expected)
+    return [step], _check_peer("prefill", serving_peers.prefill(pool, tokens, slots, offsets), expected)
 
 
 def microseconds(steps: Steps) -> float:
@@ -100,27 +137,40 @@ def microseconds(steps: Steps) -> float:
     return (time.perf_counter() - start) / BLOCK * 1e6
 
 
-def measure(bundle: Path, batch: Batch) -> Json:
-    k, slots = runner.load(bundle), torch.arange(batch.size, dtype=torch.int32, device=timing.DEVICE)
-    drawn = Scan(batch.name, batch.size, BLOCK + 1, HEADS, GROUPS).inputs(timing.DEVICE)
+def _times(pair: tuple[Steps, Steps], layers: int) -> Json:
+    return {name: microseconds(steps) / layers for name, steps in zip(("ours", "vllm"), pair, strict=True) if steps}
+
+
+def measure(bundle: Path, workload: Batch | Prefill) -> Json:
+    k, count = runner.load(bundle), workload.size if isinstance(workload, Batch) else workload.sequences
+    slots = torch.arange(1, count + 1, dtype=torch.int32, device=timing.DEVICE)
+    length = BLOCK + 1 if isinstance(workload, Batch) else PREFILLED // count
+    drawn = Scan(workload.name, count, length, HEADS, GROUPS).inputs(timing.DEVICE)
     inputs = {name: drawn[name] for name in (*TOKENS, "A", "D", "dt_bias", "dt_softplus")}
-    times = {"exact": microseconds(exact_steps(k, batch, inputs, slots)) / batch.layers}
-    for name, dtype in (("float32", torch.float32), ("bf16", torch.bfloat16)):
-        times[name] = microseconds(update_steps(k, batch, inputs, slots, dtype)) / batch.layers
-    convolutions = conv_steps(k, batch, slots)
-    return {"us": {**times, "conv": microseconds(convolutions) / len(convolutions)}}
+    if isinstance(workload, Prefill):
+        return {"us": {name: _times(prefill_steps(k, inputs, slots, dtype), 1) for name, dtype in STATES.items()}}
+    update, layers = partial(update_steps, k, workload, inputs, slots), workload.layers
+    replays = update(torch.float32, serving_peers.replays)[1]
+    times = {"exact": _times((exact_steps(k, workload, inputs, slots), replays), layers)}
+    times.update({name: _times(update(dtype, serving_peers.updates), layers) for name, dtype in STATES.items()})
+    convolutions = conv_steps(k, workload, slots)
+    return {"us": {**times, "conv": _times(convolutions, len(convolutions[0]))}}
+
+
+def describe(row: Json) -> str:
+    cells = (
+        f"{name} {us['ours']:.1f}" + (f" ({us['vllm']:.1f})" if "vllm" in us else "") for name, us in row["us"].items()
+    )
+    return "".join(f"{cell:<24}" for cell in cells)
 
 
 def main() -> int:
     given = runner.parser(__doc__, "serving").parse_args()
-    batches, report = runner.choose(BATCHES, BATCHES, given.only), runner.Report(given)
-    print(
-        f"{'µs a layer':<26}" + "".join(f"{column:>9}" for column in ("exact", "float32", "bf16", "conv")), flush=True
-    )
+    workloads, report = runner.choose(WORKLOADS, WORKLOADS, given.only), runner.Report(given)
+    print("µs a layer, and vLLM's in parentheses", flush=True)
     with contextlib.closing(runner.Worker(given.timeout)) as worker:
-        for batch in batches:
-            result = worker.run(measure, given.bundle, batch)
-            report.add(batch, result, lambda row: "".join(f"{us:9.1f}" for us in row["us"].values()))
+        for workload in workloads:
+            report.add(workload, worker.run(measure, given.bundle, workload), describe)
     return int(report.failures > 0)
 
 
