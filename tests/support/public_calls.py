@@ -68,7 +68,12 @@ def calls(k, device, length=3):
         slots=integers(1), cu_seqlens=integers(0, length), accepted=integers(2), padding_slot=0, max_seqlen=4
     )
     pages = torch.zeros(2, 9216, dtype=torch.uint8, device=device)
+    scaled = {"a": draw(length, 8).to(torch.float8_e4m3fn), "b": draw(8, 8).to(torch.float8_e5m2)}
+    scaled.update(a_scale=draw(length, 1), b_scale=draw(1, 1))
     return {
+        "quantize": (lambda x: k.quantize(x)[1], {"x": draw(length, 8)}),
+        "scaled_gemm": (lambda **given: k.scaled_gemm(**given, out_dtype=torch.float32), scaled | epilogue(length, 8)),
+        "fp8_linear": (lambda **given: k.linear(**given, precision="fp8"), {"x": draw(1, 2, 8), "weight": draw(8, 8)}),
         "paged_conv": (k.paged_conv, sliding),
         "paged_decode": (k.paged_decode, drafts),
         "paged_prefill": (
@@ -125,4 +130,5 @@ OPERATIONS = (
     *("attention", "attention_into"),
     *("paged_conv", "paged_decode", "paged_prefill", "paged_cache", "sharded_rmsnorm"),
     *("gated_activation", "row_mean", "token_logprobs", "combine_experts"),
+    *("quantize", "scaled_gemm", "fp8_linear"),
 )

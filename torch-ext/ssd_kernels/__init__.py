@@ -6,6 +6,7 @@ from .conv.api import causal_conv1d_fn, causal_conv1d_update
 from .conv.varlen_states import causal_conv1d_varlen_states
 from .distributed import context_parallel_scan
 from .explanation import explain
+from .fp8.api import grouped_scaled_gemm, quantize, scaled_gemm
 from .gemm.api import batched_gemm, gemm, grouped_gemm, linear
 from .gemm.torch_override import override_torch
 from .inspection import force_route, inspect_route, override_route, routes
@@ -43,6 +44,7 @@ __all__ = [
     "gated_activation",
     "gemm",
     "grouped_gemm",
+    "grouped_scaled_gemm",
     "inspect_route",
     "layer_norm_fn",
     "layer_norm_linear_fn",
@@ -58,12 +60,14 @@ __all__ = [
     "paged_decode",
     "paged_prefill",
     "patch_mamba_ssm",
+    "quantize",
     "record_launches",
     "rms_norm_fn",
     "rmsnorm_fn",
     "routes",
     "row_mean",
     "row_sum",
+    "scaled_gemm",
     "selective_state_update",
     "sharded_rmsnorm_fn",
     "softmax",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .attention import routes as attention
 from .common import routes as common
 from .conv import routes as conv
+from .fp8 import routes as fp8
 from .gemm import routes as gemm
 from .norm import routes as norm
 from .paged import routes as paged
@@ -15,8 +16,7 @@ from .scan import routes as scan
 from .state_update import routes as state_update
 from .stream import routes as stream
 
-ROUTES: dict[str, Route] = {
-    route.name: route
-    for module in (scan, common, gemm, conv, norm, residual_norm, rowwise, state_update, stream, paged, attention)
-    for route in module.ROUTES
-}
+_MODULES = [scan, common, gemm, conv, norm, residual_norm, rowwise, state_update, stream, paged, attention]
+_MODULES += [fp8]
+
+ROUTES: dict[str, Route] = {route.name: route for module in _MODULES for route in module.ROUTES}

@@ -17,6 +17,7 @@ _PLANS: tuple[str, ...] = ("scan", "gemm", "conv", "norm", "state_update", "stre
 _PLANS += ("residual_norm", "varlen_states", "attention")
 _PLANS += ("rowwise", "gemm_backward")
 _PLANS += ("paged",)
+_PLANS += ("fp8",)
 
 _BY_OPERATION: dict[str, Sequence[Check]] = {
     operation: checks

@@ -19,6 +19,7 @@ OPS += ("residual_norm", "residual_norm_backward", "varlen_states", "varlen_stat
 OPS += ("attention", "attention_backward")
 OPS += ("rowwise", "rowwise_backward", "gemm_backward")
 OPS += ("paged_conv", "paged_decode", "paged_prefill")
+OPS += ("scaled_gemm", "quantize")
 GEMM_STAGES = {"gemm.copy", "gemm.ends", "gemm.transpose"}
 MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 

@@ -26,6 +26,7 @@ def route(name, slots, tile=None, targets=("sm_90a",), **admits):
         "targets": targets,
         "twin_on": () if "sm_90a" in targets else ("sm_90a",),
         "language": "triton",
+        "family": "portable",
         "scales_state": admits.get("dtype") == "fp16",
     }
 
@@ -60,6 +61,9 @@ TABLE = [
     route("scatter", ["stream.scatter"]),
     route("gate", ["rowwise.activation", "rowwise_backward.activation"], {"rows": 4, "columns": 256}, dtype="bf16"),
     route("groups", ["gemm_backward.groups"], TILE, dtype="bf16"),
+    route("scaled", ["scaled_gemm.product"], TILE, dtype="bf16"),
+    route("other_scaled", ["scaled_gemm.product"], TILE, dtype="bf16", scaling="blocks"),
+    route("quantize", ["quantize.blocks"], kind="lines", dtype="bf16"),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
 ]
 

@@ -7,6 +7,7 @@ from typing import Any, Optional
 
 import torch
 
+from ..fp8.api import project
 from ..runtime import plan_cache
 from ..runtime.tensors import check_float, check_tensor
 from ..runtime.torch_compat import is_any_autocast_enabled, is_observed, needs_gradient, unsafe_view
@@ -109,9 +110,23 @@ def grouped_gemm(
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, precision: str = "exact"
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    precision: str = "exact",
+    weight_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """x·weightᵀ + bias for x (..., K) and weight (N, K). A row's bits, and its gradient's, ignore the other rows."""
+    """x·weightᵀ + bias for x (..., K) and weight (N, K). A row's bits, and its gradient's, ignore the other rows.
+
+    precision:     "exact" and "tf32" are as in `gemm`. "fp8" quantises x in blocks of (1, 128) and the weight in blocks
+                   of (128, 128), and has a backward pass in FP8. The result and the bias have x's dtype.
+    weight_scale:  with "fp8", the scales of a frozen weight that is FP8 already, as `scaled_gemm` takes them.
+    """
+    if precision == "fp8":
+        return project(x, weight, bias, weight_scale)
+    if weight_scale is not None:
+        raise ValueError(f"weight_scale is given, so precision must be 'fp8', not {precision!r}")
     options = "nt", precision, 1.0, 0.0, None, None, "add", None
     return _multiply(_LINEAR, (x, weight, bias, None, None, None), options)
 

@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch.nn import functional
 
-from .call import Call
+from .call import Call, Options
 from .operands import check_distinct
 
 
@@ -31,12 +31,25 @@ def _in_float32(call: Call) -> torch.Tensor:
                 torch.mm(rows.float(), matrix.float(), out=sums)
         if bias is not None and bias.ndim == 2:
             bias = bias.repeat_interleave(row_counts.new_tensor(sizes), 0)
+    if bias is not None and bias.ndim == 2 and a.ndim == 3:
+        bias = bias[:, None]
+    return epilogue(value, bias, residual, out, options)
+
+
+def epilogue(
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    out: torch.Tensor | None,
+    options: Options,
+) -> torch.Tensor:
+    """Of float32 sums, which it may overwrite."""
     if options.alpha != 1:
         value *= options.alpha
     if out is not None and options.beta:
         value.add_(out, alpha=options.beta)
     if bias is not None:
-        value += bias[:, None] if bias.ndim == 2 and a.ndim == 3 else bias
+        value += bias
     if options.activation:
         value = getattr(functional, options.activation)(value)
     if options.clamp:

@@ -37,7 +37,7 @@ def _of(field: str, matrices: str, type: str, multiple_of: int = 1) -> tuple[Arg
     return tuple(Arg(name + suffix, type, multiple_of, f"product.{name}.{field}") for name in matrices.split())
 
 
-def _arguments(dtype: str) -> tuple[Arg, ...]:
+def product_arguments(dtype: str) -> tuple[Arg, ...]:
     """A stride leads from row to row, and a step from one matrix of a batch to the next. Both count elements."""
     return (
         *_of("place", "a b", f"*{dtype}", VECTOR_BYTES),
@@ -70,7 +70,7 @@ def _dot(
             source=TritonSource(
                 "gemm.dot_kernel", "gemm_dot", {"OP": op, "PRECISION": mode, **_extents(dtype, tile)}, warps, stages
             ),
-            args=_arguments(dtype),
+            args=product_arguments(dtype),
             targets=targets,
             twin_on=HOPPER,
             tile=tile._asdict(),
@@ -88,7 +88,7 @@ def _cuda_exact(op: str, tile: Tile) -> Route:
         slots=(SLOT,),
         admits={"dtype": "fp32", "op": op, "precision": "exact"},
         source=CudaSource("gemm/sm80/exact.cu", "gemm_exact", defines, threads=128),
-        args=_arguments("fp32"),
+        args=product_arguments("fp32"),
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         tile=tile._asdict(),
@@ -102,7 +102,7 @@ def _portable_exact(tile: Tile) -> Route:
         slots=(SLOT,),
         admits={"dtype": "fp32", "precision": "exact"},
         source=TritonSource("gemm.exact_kernel", "gemm_exact", _extents("fp32", tile), warps=4),
-        args=_arguments("fp32"),
+        args=product_arguments("fp32"),
         targets=("sm_80", *AMD),
         twin_on=HOPPER,
         tile=tile._asdict(),
@@ -151,7 +151,7 @@ def _hopper(inputs: str, op: str | None, shape: Shape) -> Route:
         slots=(SLOT,),
         admits={"dtype": dtype, **({"op": op} if op else {}), "precision": "tf32" if inputs == "tf32" else "exact"},
         source=CudaSource("gemm/sm90/gemm.cu", "gemm_hopper", defines, threads, shared),
-        args=(*args("a_map b_map out_map", TENSOR_MAP), *_arguments(dtype)),
+        args=(*args("a_map b_map out_map", TENSOR_MAP), *product_arguments(dtype)),
         targets=HOPPER,
         family="sm90",
         tile=Tile(shape.m, shape.n, shape.k_blocks * 128 // size)._asdict(),

@@ -46,12 +46,12 @@ def check_devices(form: Form, tensors: Sequence[Any]) -> None:
 
 def checked(form: Form, tensors: Tensors, given: Sequence[Any]) -> Call:
     """Of tensors that share a device. `given` is in the order of `Options`."""
-    call = Call(*tensors, _checked_options(tensors[0].dtype, tensors[-1] is not None, given))
+    call = Call(*tensors, checked_options(tensors[0].dtype, tensors[-1] is not None, given))
     _check_agreement(form, call)
     return call
 
 
-def _checked_options(dtype: torch.dtype, has_out: bool, given: Sequence[Any]) -> Options:
+def checked_options(dtype: torch.dtype, has_out: bool, given: Sequence[Any]) -> Options:
     op, precision, alpha, beta, activation, clamp, residual_op, out_dtype = given
     if op not in OPS:
         raise ValueError(f"op is {op!r}, but must be 'nn' (a·b), 'tn' (aᵀ·b) or 'nt' (a·bᵀ)")
@@ -75,7 +75,7 @@ def _checked_options(dtype: torch.dtype, has_out: bool, given: Sequence[Any]) ->
 
 def check_precision(precision: str) -> None:
     if precision not in ("exact", "tf32"):
-        raise ValueError(f"precision is {precision!r}, but must be 'exact' or 'tf32'")
+        raise ValueError(f"precision is {precision!r}, but must be 'exact' or 'tf32'; linear also takes 'fp8'")
 
 
 def _scalar(name: str, value: float) -> float:
@@ -107,7 +107,7 @@ def _check_agreement(form: Form, call: Call) -> None:
             wanted = "a matrix; flatten any batch axes" if axes == 2 else "3-D, a stack of matrices"
             raise ValueError(f"{name} has shape {tuple(shape)}, but must be {wanted}")
     if row_counts is not None:
-        _check_groups(row_counts, b_shape[0], op)
+        check_groups(row_counts, b_shape[0], op)
     elif form.a_axes == 3 and a_shape[0] != b_shape[0]:
         raise ValueError(f"a has {a_shape[0]} matrices and b has {b_shape[0]}; to share one, use expand")
     k = a_shape[-2 if op == "tn" else -1]
@@ -132,7 +132,7 @@ def _check_agreement(form: Form, call: Call) -> None:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have shape {wanted}")
 
 
-def _check_groups(row_counts: torch.Tensor, groups: int, op: str) -> None:
+def check_groups(row_counts: torch.Tensor, groups: int, op: str) -> None:
     if op == "tn":
         raise ValueError("op is 'tn', but groups are made of a's rows, which needs 'nn' or 'nt'")
     if groups == 0:

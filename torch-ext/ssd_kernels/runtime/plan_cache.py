@@ -46,7 +46,7 @@ def find(tensors: Sequence[Any], options: Hashable, main: int = 0) -> tuple[Any,
                 offsets.append(address % ALIGNMENT)
             else:
                 return NOTHING
-        shapes = tensors[main].shape, tensors[main + 1].shape, present[-1].shape
+        shapes = tensors[main].shape, tensors[(main + 1) % len(tensors)].shape, present[-1].shape
         key = options, shapes, torch.is_grad_enabled(), *offsets
         for guard, plan in _known.get(key, ()):
             if guard(*present):

@@ -1,0 +1,1 @@
+"""The checks of quantisation, the scaled product and `linear` in FP8."""

@@ -1,0 +1,1 @@
+"""FP8: quantisation, and matrix products with scales."""
