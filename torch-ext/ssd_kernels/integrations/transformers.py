@@ -30,7 +30,7 @@ _FUSED = "mamba2_split_conv1d_scan_combined"
 _fused_layer = layers.mamba_split_conv1d_scan_combined()
 
 
-def switch(model: Model, *, exact: bool = False, graphs: bool = False) -> Model:
+def switch(model: Model, *, exact: bool = False, graphs: bool = False, precision: str | None = None) -> Model:
     """Makes every Mamba-2 mixer of a transformers model use this bundle, in training and evaluation. Returns it.
 
     It downloads nothing, needs no `kernels`, and affects no other model. `switch_back` undoes it.
@@ -39,7 +39,11 @@ def switch(model: Model, *, exact: bool = False, graphs: bool = False) -> Model:
         exact: move all of the model, so that the logits of generation have the bits of a training pass. A module
             that cannot be made exact raises ValueError, and nothing changes.
         graphs: replay each decoding step as a CUDA graph. This implies `exact`.
+        precision: "fp8" runs the projections and experts as `linear` does with that precision, but not the head or
+            the routers. This implies `exact`.
     """
+    if precision is not None and precision != "fp8":
+        raise ValueError(f"precision is {precision!r}, but must be 'fp8' or None")
     modules, exact, graphs = _modules(model), checked_flag("exact", exact), checked_flag("graphs", graphs)
     mixers = [(name, module) for name, module in modules if _defining_class(original(module))]
     if not mixers:
@@ -49,9 +53,10 @@ def switch(model: Model, *, exact: bool = False, graphs: bool = False) -> Model:
         )
     for name, mixer in mixers:
         _check(name, mixer)
-    if exact or graphs:
+    if exact or graphs or precision:
         rules.check(modules)
-        classes = [(module, rules.exact_class(original(module), graphs)) for _, module in modules]
+        in_fp8 = rules.in_fp8(modules) if precision else set()
+        classes = [(module, rules.exact_class(original(module), graphs, module in in_fp8)) for _, module in modules]
     else:
         classes = [(mixer, _switched(original(mixer))) for _, mixer in mixers]
     switch_back(model)

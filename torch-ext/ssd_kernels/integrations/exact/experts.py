@@ -11,6 +11,7 @@ import torch
 from ...gemm.api import grouped_gemm
 from ...rowwise.api import combine_experts, gated_activation, row_sum, softmax
 from ...runtime.device import has_cpu_path
+from . import fp8
 from .modules import activated, project
 
 
@@ -50,6 +51,14 @@ def nemotron_router(self: Any, hidden_states: torch.Tensor) -> tuple[torch.Tenso
 
 
 def experts(self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+    return _routed(self, hidden_states, top_k_index, top_k_weights, _by_expert)
+
+
+def fp8_experts(self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+    return _routed(self, hidden_states, top_k_index, top_k_weights, fp8.project)
+
+
+def _routed(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any, by_expert: Any) -> Any:
     choices, order = top_k_index.flatten().sort(stable=True)
     counts = torch.searchsorted(choices, torch.arange(self.num_experts + 1, device=choices.device)).diff()
     rows = (
@@ -59,10 +68,10 @@ def experts(self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, t
     )
     x = _Dispatch.apply(hidden_states, order // rows.shape[1], rows)
     if hasattr(self, "gate_up_proj"):
-        hidden = activated(self.act_fn, *_by_expert(x, self.gate_up_proj, counts).chunk(2, -1))
+        hidden = activated(self.act_fn, *by_expert(x, self.gate_up_proj, counts).chunk(2, -1))
     else:
-        hidden = activated(self.act_fn, _by_expert(x, self.up_proj, counts))
-    return combine_experts(_by_expert(hidden, self.down_proj, counts), rows, top_k_weights)
+        hidden = activated(self.act_fn, by_expert(x, self.up_proj, counts))
+    return combine_experts(by_expert(hidden, self.down_proj, counts), rows, top_k_weights)
 
 
 def _by_expert(x: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,9 +26,11 @@ class Memory:
         self.streams: list[tuple[StreamCache, torch.Tensor]] = []  # each with its layer's A
         self.keys: list[torch.Tensor] = []  # and values: (2, rows, capacity, heads, headdim)
         self.graphs: dict[Any, Any] = {}
+        self.fp8: dict[int, Sequence[torch.Tensor]] = {}  # by a weight's id: its values, its scales and itself
+        self.outdated: set[int] = set()  # those of them that an earlier cache quantised
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "graphs": {}}
+        return {**vars(self), "graphs": {}, "fp8": {}, "outdated": set()}
 
     def stream(self, place: int, make: Callable[..., StreamCache]) -> tuple[StreamCache, torch.Tensor]:
         if place == len(self.streams):
@@ -40,6 +42,17 @@ class Memory:
         if place == len(self.keys):
             self.keys.append(self._empty((2, self.rows, self.capacity, *like.shape[2:]), like.dtype))
         return self.keys[place]
+
+    def quantized(self, weight: torch.Tensor, make: Callable[[], Sequence[torch.Tensor]]) -> Sequence[torch.Tensor]:
+        key = id(weight)
+        if key not in self.fp8:
+            with torch.inference_mode(False), torch.no_grad():
+                self.fp8[key] = *make(), weight
+        elif key in self.outdated:
+            for kept, new in zip(self.fp8[key], make()):
+                kept.copy_(new)
+            self.outdated.remove(key)
+        return self.fp8[key][:2]
 
     def reserve(self, tokens: int) -> None:
         if tokens <= self.capacity:
@@ -53,6 +66,7 @@ class Memory:
 
     def reset(self) -> None:
         self.lengths.zero_()
+        self.outdated = set(self.fp8)
         for stream, _ in self.streams:
             stream.reset()
 

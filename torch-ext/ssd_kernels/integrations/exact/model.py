@@ -18,7 +18,7 @@ from ...runtime.tensors import check_tensor
 from ...runtime.torch_compat import tree_map_only
 from ...stream.cache import MAX_WINDOW
 from ..packing import OFFSETS
-from . import graphs
+from . import fp8, graphs
 from .batch import KEYWORD, Batch
 from .cache import Contents, ExactCache, adopted
 from .memory import Memory
@@ -142,7 +142,7 @@ class _Pass:
             )
         is_step = contents.length and batch.kept is None and batch.length <= memory.window + 1
         memory.reserve(contents.length + batch.length)
-        with contents.changing():
+        with contents.changing(), fp8.filling(memory):
             results = self._replayed(memory) if uses_graphs and is_step else self._layers(batch, self.inputs)
             contents.advance(batch.rows, batch.length, batch.present)
         return results

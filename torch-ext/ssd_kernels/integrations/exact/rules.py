@@ -16,7 +16,7 @@ from ...conv.routes import MAX_WIDTH
 from ...runtime.tensors import DTYPE_NAMES
 from ...runtime.torch_compat import ORDINARY, has_hooks
 from ..recasting import ORIGINAL, check_own_forward, original
-from . import experts, model, modules
+from . import experts, fp8, model, modules
 
 _FAMILIES = ("Mamba2", "Bamba", "Zamba2", "NemotronH", "FalconH1", "GraniteMoeHybrid")
 _MIXERS = ("Mixer", "MambaMixer", "Mamba2Mixer", "MambaLayer")
@@ -37,6 +37,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "NemotronHTopkRouter": experts.nemotron_router,
     "Experts": experts.experts,
 }
+_IN_FP8: dict[str, Callable[..., Any]] = {"Linear": fp8.linear, "Experts": experts.fp8_experts}
 _FROM_STOCK = {"Attention": modules.self_attention, "GraniteMoeHybridTopKRouter": experts.granite_router}
 # These only pass tensors on, or add and scale them element by element. A mixer reads the weights of its Conv1d.
 _KEPT = (
@@ -94,8 +95,14 @@ def _objections(module: Any, kind: str | None, parent: str | None, device: torch
             yield f"its {name} is {getattr(module, name)}, above {most}"
 
 
+def in_fp8(named: Sequence[tuple[str, nn.Module]]) -> set[nn.Module]:
+    """The modules that precision="fp8" changes. A head lies outside the base model, and keeps its dtype."""
+    inner = {each for _, base in named if _kind(original(base)) == "Model" for each in base.modules()}
+    return {module for module in inner if _kind(original(module)) in _IN_FP8}
+
+
 @functools.cache
-def exact_class(cls: Any, uses_graphs: bool) -> Any:
+def exact_class(cls: Any, uses_graphs: bool, is_fp8: bool) -> Any:
     """A subclass of the same name, or `cls` if its code can stay."""
     kind = _kind(cls)
     if kind == "Model":
@@ -105,12 +112,12 @@ def exact_class(cls: Any, uses_graphs: bool) -> Any:
     elif kind in _FROM_STOCK:
         members = {"forward": _FROM_STOCK[kind](cls.forward)}
     elif kind in _FORWARDS:
-        members = {"forward": _FORWARDS[kind]}
+        members = {"forward": (_IN_FP8 if is_fp8 else _FORWARDS)[kind]}
     else:
         return cls
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (cls, uses_graphs), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (cls, uses_graphs, is_fp8), self.__getstate__()  # type: ignore[no-untyped-call]
 
     members["kernel_layer_name"] = _Absent()  # or `kernelize` would put another kernel in its place
     return type(
@@ -138,6 +145,6 @@ def _is_exact(cls: type) -> bool:
     return hasattr(cls, ORIGINAL) or _kind(cls) in _KEPT
 
 
-def _blank(cls: Any, uses_graphs: bool) -> object:
+def _blank(cls: Any, uses_graphs: bool, is_fp8: bool = False) -> object:
     """What a copy or a pickle starts from, since an exact class cannot be imported by name."""
-    return object.__new__(exact_class(cls, uses_graphs))
+    return object.__new__(exact_class(cls, uses_graphs, is_fp8))

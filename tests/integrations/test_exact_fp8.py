@@ -1,0 +1,93 @@
+"""`switch(model, precision="fp8")`: generation has the bits of a training pass in FP8."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+
+from ssd_qualify.checks.fp8 import oracle
+from tests.support.exact_cases import MODES, generate, padded, prompts, train_logits, whole_model
+from tests.support.gemm_cases import assert_same_bits
+from tests.support.transformers_models import FAMILIES, trained
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_gap_is_zero_on_a_cpu(cpu, family):
+    assert padded(cpu.switch(whole_model(family, CPU), precision="fp8")) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("graphs", (False, True))
+def test_the_gap_is_zero_on_a_gpu(k, device, family, graphs):
+    model = k.switch(whole_model(family, device, torch.bfloat16), precision="fp8", graphs=graphs)
+    assert [MODES[mode](model) for mode in ("padded", "padded_or_packed_training", "prompt_lookup")] == [0] * 3
+
+
+def test_the_gap_is_zero_under_autocast(cpu):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert padded(cpu.switch(whole_model("granitemoehybrid", CPU), precision="fp8")) == 0
+
+
+def rounded_linear(layer, x):
+    """With operands as FP8 holds them, and gradients that pass straight through."""
+
+    def rounded(tensor, block):
+        values = oracle.dequantized(*oracle.quantized(tensor.detach().flatten(0, -2), block), block)[0]
+        return values.float().view_as(tensor) + (tensor - tensor.detach())
+
+    return torch.nn.functional.linear(rounded(x, "lines"), rounded(layer.weight, "squares"), layer.bias)
+
+
+def test_training_repeats_and_follows_a_plain_model_with_rounded_operands(cpu):
+    plain, given = whole_model("bamba", CPU), prompts(CPU, (30, 30))
+    model = pickle.loads(pickle.dumps(cpu.switch(copy.deepcopy(plain), precision="fp8")))
+    for layer in plain.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = functools.partial(rounded_linear, layer)
+    found, again, wanted = (trained(each, *given) for each in (model, model, plain))
+    for name in wanted:
+        assert_same_bits(found[name], again[name])
+        # The backward pass rounds its own operands too, by about 3% each.
+        assert (found[name] - wanted[name]).norm() <= (0.01 if name == "logits" else 0.12) * wanted[name].norm(), name
+
+
+def test_switching_again_without_a_precision_leaves_fp8(cpu):
+    model, (tokens, _) = cpu.switch(whole_model("mamba2", CPU), exact=True), prompts(CPU, (9,))
+    before = train_logits(model, tokens)
+    assert not torch.equal(train_logits(cpu.switch(model, precision="fp8"), tokens), before)
+    assert_same_bits(train_logits(cpu.switch(model, exact=True), tokens), before)
+
+
+def test_experts_have_the_gradients_of_their_own_projections(cpu):
+    generator, counts = torch.Generator().manual_seed(0), [3, 0, 6]
+    x, weights, dy = (torch.randn(shape, generator=generator) for shape in ((9, 40), (3, 24, 40), (9, 24)))
+    found = cpu.fp8.api.project(x.requires_grad_(), weights.requires_grad_(), row_counts=torch.tensor(counts))
+    wanted = torch.cat([cpu.linear(*each, precision="fp8") for each in zip(x.split(counts), weights, strict=True)])
+    dx, dw = torch.autograd.grad(found, (x, weights), dy)
+    assert_same_bits(found, wanted)
+    assert_same_bits(dx, torch.autograd.grad(wanted, x, dy)[0])
+    torch.testing.assert_close(
+        dw, torch.stack([d.T @ a for d, a in zip(dy.split(counts), x.split(counts), strict=True)])
+    )
+
+
+@pytest.mark.filterwarnings("ignore:graphs=True needs a GPU")
+def test_weights_are_quantised_once_for_each_cache(cpu, monkeypatch):
+    model, calls, stock = cpu.switch(whole_model("mamba2", CPU), precision="fp8", graphs=True), [], cpu.quantize
+    monkeypatch.setattr(cpu.fp8.api, "quantize", lambda *given: calls.append(1) or stock(*given))
+    with torch.inference_mode():
+        generate(model, *prompts(CPU))
+    assert len(calls) == 2 * model.config.num_hidden_layers
+    for parameter in model.parameters():
+        parameter.data.mul_(1.1)
+    assert padded(model) == 0 and len(calls) == 4 * model.config.num_hidden_layers
+
+
+def test_another_precision_is_refused(cpu):
+    with pytest.raises(ValueError, match=r"^precision is 'fp4'"):
+        cpu.switch(whole_model("mamba2", CPU), precision="fp4")
