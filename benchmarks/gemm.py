@@ -16,6 +16,7 @@ from .gemm_calls import HOST_CALLS, HostCall
 from .workloads import DTYPES, GEMMS, OTHER_GEMMS, Gemm
 
 TOLERANCE = {"bf16": 1e-2, "fp16": 2e-3, "tf32": 3e-3, "fp32": 2e-5}
+SMALL_M = 256  # up to which a product is also timed with cycled weights
 
 
 def measure(bundle: Path, workload: Gemm) -> runner.Json:
@@ -29,6 +30,10 @@ def measure(bundle: Path, workload: Gemm) -> runner.Json:
     left, right = a.T if op == "tn" else a, b.T if op == "nt" else b
     kernels = runner.load(bundle)
     gemm = kernels.gemm
+    by_weight = {
+        "ours": lambda weight: gemm(a, weight, op=op, precision="tf32" if tf32 else "exact"),
+        "peer": lambda weight: left @ (weight.T if op == "nt" else weight),
+    }
     calls = {"ours": lambda: gemm(a, b, op=op, precision="tf32" if tf32 else "exact"), "peer": lambda: left @ right}
     with kernels.record_launches() as launches:
         replays = {name: timing.Replay(call) for name, call in calls.items()}
@@ -37,15 +42,18 @@ def measure(bundle: Path, workload: Gemm) -> runner.Json:
     if not all(error < TOLERANCE[workload.dtype] for error in errors.values()):
         raise AssertionError(f"errors against float64 are {errors}")
     times = timing.gpu_ms(replays)
-    return {
+    cycled = timing.cycled_ms(by_weight, b) if m <= SMALL_M else {}
+    row: runner.Json = {
         name: {
             "ms": ms,
+            **({"cycled_ms": cycled[name]} if cycled else {}),
             "tflops": 2e-9 * m * k * n / ms,
             "host_us": timing.host_us(calls[name], rounds=3 if ms < 1 else 1),
             "off_by": errors[name],
         }
         for name, ms in times.items()
     } | {"speedup": times["peer"] / times["ours"], "routes": list(dict.fromkeys(item.route for item in launches))}
+    return row | {"cycled_speedup": cycled["peer"] / cycled["ours"]} if cycled else row
 
 
 def measure_host(bundle: Path, workload: HostCall) -> runner.Json:
@@ -64,14 +72,15 @@ def measure_host(bundle: Path, workload: HostCall) -> runner.Json:
 
 def describe_host(row: runner.Json) -> str:
     sides = "".join(f"{row[name]['host_us']:27.1f}" for name in ("ours", "peer"))
-    return f"{sides}{'':11}{' '.join(row['routes'])}"
+    return f"{sides}{'':20}{' '.join(row['routes'])}"
 
 
 def describe(row: runner.Json) -> str:
     sides = (
         f"{row[name]['ms']:9.4f}{row[name]['tflops']:9.1f}{row[name]['host_us']:9.0f}" for name in ("ours", "peer")
     )
-    return "".join(sides) + f"{row['speedup']:9.2f}  {' '.join(row['routes'])}  {row['workload']['layer']}".rstrip()
+    ratios = "".join(f"{row[key]:9.2f}" if key in row else " " * 9 for key in ("speedup", "cycled_speedup"))
+    return "".join(sides) + f"{ratios}  {' '.join(row['routes'])}  {row['workload']['layer']}".rstrip()
 
 
 def summarize(rows: Sequence[runner.Json]) -> list[runner.Json]:
@@ -92,6 +101,8 @@ def summarize(rows: Sequence[runner.Json]) -> list[runner.Json]:
                 "host_us_median": statistics.median(host),
                 "host_us_most": max(host),
             }
+            if cycled := [row["cycled_speedup"] for row in members if "cycled_speedup" in row]:
+                summary[-1] |= {"cycled_geomean": statistics.geometric_mean(cycled), "cycled_minimum": min(cycled)}
     return summary
 
 
@@ -100,7 +111,7 @@ def main() -> int:
     known: list[Gemm | HostCall] = [*GEMMS, *OTHER_GEMMS, *HOST_CALLS]
     workloads = runner.choose(known, known, given.only)
     report, worker = runner.Report(given), runner.Worker(given.timeout)
-    columns = ("ours ms", "TFLOP/s", "host µs", "peer ms", "TFLOP/s", "host µs", "speed-up")
+    columns = ("ours ms", "TFLOP/s", "host µs", "peer ms", "TFLOP/s", "host µs", "speed-up", "cycled")
     print(f"{'dtype-op-MxKxN':<26}" + "".join(f"{column:>9}" for column in columns) + "  route", flush=True)
     try:
         for workload in workloads:

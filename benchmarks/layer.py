@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import layer_steps, peer, runner, timing
-from .correctness import Results, check_start, upstream_for
+from .correctness import Results, check_start, relative_error, upstream_for
 from .decode import BLOCK, step_times
 from .layer_steps import Step
 from .peer_runner import beside_peer
@@ -21,6 +21,9 @@ MIB = 1 << 20
 SAMPLE = 300  # the tokens, at the start of the last row, that are held to float64
 # Sums that can cancel have no relative error to hold.
 HELD = ("y", "u", "in", "taps", "norm", "out")
+# One rounding to e4m3 errs by 2.7% in the root mean square, and a product has two. The output is linear in four results
+# of the first projection and then passes the second, which makes about √10 · 2.7%.
+FP8_TOLERANCE = 0.12
 COLUMNS = ("ms", "tokens/s", "host µs", "peak MiB", "speed-up")
 
 
@@ -62,16 +65,29 @@ def check(layer: Layer, replay: Step, given: Results, upstream: torch.Tensor) ->
     return check_start(replay, held, ("y", "u"), upstream if layer.phase == "train" else None, SAMPLE)
 
 
+def check_fp8(layer: Layer, replay: Step, given: Results) -> dict[str, float]:
+    wanted = layer_steps.exact(layer, {**given, "u": given["u"][-1:, :SAMPLE]})["y"]
+    errors = {"y": relative_error(replay()["y"][-1:, :SAMPLE], wanted)}
+    if not errors["y"] < FP8_TOLERANCE:
+        raise AssertionError(f"errors against float64 are {errors}")
+    return errors
+
+
 def measure(bundle: Path, layer: Layer, with_peer: bool) -> Json:
     torch.cuda.empty_cache()
     k, (given, upstream) = runner.load(bundle), inputs_of(layer)
     steps, caches = {"ours": step_on(k, layer, given, upstream, 256)}, {}
     if layer.phase != "train":
         steps["exact"], caches["exact"] = layer_steps.streamed(k, layer, given)
+    if layer.phase == "prefill" and hasattr(k, "quantize"):
+        steps["fp8"] = step_on(layer_steps.in_fp8(k, given), layer, given, upstream, 256)
     theirs = peer_steps(k, layer, given, upstream) if with_peer else {}
     steps.update(theirs)
     replays = {name: timing.Replay(step) for name, step in steps.items()}
-    errors = {name: check(layer, replay, given, upstream) for name, replay in replays.items()}
+    errors = {
+        name: check_fp8(layer, replay, given) if name == "fp8" else check(layer, replay, given, upstream)
+        for name, replay in replays.items()
+    }
     if layer.phase == "decode":
         times = {name: side["us"] / 1e3 for name, side in step_times(replays, caches).items()}
     else:
@@ -95,7 +111,7 @@ def measure(bundle: Path, layer: Layer, with_peer: bool) -> Json:
 
 def describe(row: Json) -> str:
     lines = []
-    for name in filter(row.__contains__, ("ours", "exact", "peer")):
+    for name in filter(row.__contains__, ("ours", "exact", "fp8", "peer")):
         side = row[name]
         text = f"{name:<6}{side['ms']:10.3f}{side['tokens_per_second']:10.0f}{side['host_us']:10.0f}"
         lines.append(

@@ -77,6 +77,17 @@ def prefill(k: Any, layer: Layer, given: Results, chunk_size: int) -> Step:
     return partial(_through, k, layer, given, convolve, scan)
 
 
+def in_fp8(k: Any, given: Results) -> SimpleNamespace:
+    """The bundle, with projections that read stored FP8 weights and quantise their inputs on the way."""
+    stored = {id(given[name]): k.quantize(given[name], (128, 128)) for name in ("in", "out")}
+
+    def linear(x: Tensor, weight: Tensor) -> Any:
+        values, scales = stored[id(weight)]
+        return k.linear(x, values, precision="fp8", weight_scale=scales)
+
+    return SimpleNamespace(**{name: getattr(k, name) for name in k.__all__} | {"linear": linear})
+
+
 def decode(k: Any, layer: Layer, given: Results) -> Step:
     history = given["u"].new_zeros(layer.batch, TAPS - 1, len(given["taps"])).mT
     state = given["A"].new_zeros(layer.batch, layer.heads, layer.headdim, layer.dstate)

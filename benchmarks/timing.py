@@ -56,6 +56,23 @@ def every_gpu_ms(replays: Mapping[str, Replay], rounds: int = ROUNDS, flushes: i
     return {name: [start.elapsed_time(end) for start, end in pairs] for name, pairs in events.items()}
 
 
+def cycled_ms(calls: Mapping[str, Callable[[torch.Tensor], Any]], weight: torch.Tensor) -> dict[str, float]:
+    """The time of one of a graph's calls, which each take their own copy of `weight`, as a model's layers do.
+
+    The copies exceed L2 several times, so none is found there. Nothing is flushed, so L2 holds no dirty lines but the
+    results, and a replay's own cost is shared among the calls.
+    """
+    copies = [weight.clone() for _ in range(max(2, -(-FLUSH_BYTES // weight.nbytes)))]
+
+    def cycle(call: Callable[[torch.Tensor], Any]) -> None:
+        for copy in copies:
+            call(copy)
+
+    replays = {name: Replay(functools.partial(cycle, call)) for name, call in calls.items()}
+    times = every_gpu_ms(replays, flushes=0)
+    return {name: statistics.median(each) / len(copies) for name, each in times.items()}
+
+
 def host_us(call: Callable[[], Any], rounds: int = 3) -> float:
     """The median time for an eager call to return, with no wait for the GPU."""
     seconds = []

@@ -280,3 +280,10 @@ OTHER_GEMMS = tuple(
     for layer, (k, n) in _LAYERS.items()
     for m in ((1, 64, 512, 2048) if dtype == "bf16" else (16, 2048))
 )
+
+# The layers that torch._scaled_mm takes with block scales: N is a multiple of 16, and K of 512.
+FP8_GEMMS = tuple(
+    Gemm("nt", m, k, n, "fp8")
+    for k, n in (*_PROJECTIONS, *(sizes for sizes in _LAYERS.values() if sizes[0] % 512 == 0 == sizes[1] % 16))
+    for m in (1, 16, 64, 256, 1024, 4096, 8192)
+)

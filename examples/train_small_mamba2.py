@@ -1,12 +1,14 @@
 """Trains a small Mamba-2 model three times: twice with the bundle's scan, and once with a plain PyTorch scan.
 
 The first two runs must end with identical weights, and their loss must follow the third's.
-Usage: python examples/train_small_mamba2.py [BUNDLE]
+With --fp8, the first two have FP8 projections, and the third is the same model in bf16.
+Usage: python examples/train_small_mamba2.py [BUNDLE] [--fp8]
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import hashlib
 import math
 import os
@@ -25,8 +27,10 @@ HEADS, HEADDIM, DSTATE, TAPS = 4, 64, 64, 4
 INNER = HEADS * HEADDIM
 BATCH = 16
 LOSS_GAP = 0.005  # the most that two mean losses over a tenth of the run may differ, as a share of the first loss
+FP8_GAP = 0.02  # the most that FP8's mean loss over the last tenth may differ from bf16's, as a share of that
 
 Scan = Callable[..., Tensor]
+Linear = Callable[[Tensor, Tensor], Tensor]
 
 
 def plain_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int, **given: Any) -> Tensor:
@@ -42,9 +46,9 @@ def plain_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_siz
 
 
 class Block(nn.Module):
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: Scan, linear: Linear) -> None:
         super().__init__()
-        self.scan = scan
+        self.scan, self.linear = scan, linear
         self.norm, self.inner_norm = nn.RMSNorm(WIDTH), nn.RMSNorm(INNER)
         self.project_in = nn.Linear(WIDTH, 2 * INNER + 2 * DSTATE + HEADS, bias=False)
         self.taps = nn.Parameter(torch.randn(INNER + 2 * DSTATE, TAPS) / TAPS**0.5)
@@ -54,7 +58,8 @@ class Block(nn.Module):
         self.project_out = nn.Linear(INNER, WIDTH, bias=False)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        z, mixed, dt = self.project_in(self.norm(hidden)).split([INNER, INNER + 2 * DSTATE, HEADS], dim=-1)
+        projected = self.linear(self.norm(hidden), self.project_in.weight)
+        z, mixed, dt = projected.split([INNER, INNER + 2 * DSTATE, HEADS], dim=-1)
         windows = F.pad(mixed, (0, 0, TAPS - 1, 0)).unfold(1, TAPS, 1)
         mixed = F.silu((windows * self.taps).sum(-1)).to(z.dtype)  # a causal convolution of each channel
         x, B, C = mixed.split([INNER, DSTATE, DSTATE], dim=-1)
@@ -63,7 +68,7 @@ class Block(nn.Module):
         y = self.scan(
             x, dt, A, B[:, :, None], C[:, :, None], 256, D=self.D, z=z, dt_bias=self.dt_bias, dt_softplus=True
         )
-        return hidden + self.project_out(self.inner_norm(y.flatten(2).float()))
+        return hidden + self.linear(self.inner_norm(y.flatten(2).float()), self.project_out.weight)
 
 
 def text(rows: int, length: int) -> Tensor:
@@ -75,11 +80,11 @@ def text(rows: int, length: int) -> Tensor:
     return tokens.T.contiguous()
 
 
-def train(scan: Scan, steps: int, length: int, device: torch.device) -> tuple[Tensor, str]:
+def train(scan: Scan, linear: Linear, steps: int, length: int, device: torch.device) -> tuple[Tensor, str]:
     """Each step's loss, and a hash of the final weights."""
     torch.manual_seed(0)
     batches = text(steps * BATCH, length + 1).to(device).split(BATCH)
-    blocks = [Block(scan) for _ in range(LAYERS)]
+    blocks = [Block(scan, linear) for _ in range(LAYERS)]
     model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, fused=True)
@@ -102,6 +107,7 @@ def main() -> int:
     options.add_argument("--steps", type=int, default=200)
     options.add_argument("--length", type=int, default=300, help="tokens in a row")
     options.add_argument("--device", type=torch.device, default="cuda")
+    options.add_argument("--fp8", action="store_true", help="compare FP8 projections with bf16")
     given = options.parse_args()
     if min(given.steps, given.length) < 1:
         options.error("--steps and --length must be at least 1")
@@ -115,19 +121,27 @@ def main() -> int:
     variant = given.bundle / f"torch-{backend}"
     if not variant.is_dir():
         options.error(f"there is no {variant}; run `make build`")
-    scan = kernels.get_local_kernel(variant).mamba_chunk_scan_combined
+    k = kernels.get_local_kernel(variant)
+    scan = k.mamba_chunk_scan_combined
+    linear: Linear = functools.partial(k.linear, precision="fp8") if given.fp8 else F.linear
+    control: tuple[Scan, Linear] = scan if given.fp8 else plain_scan, F.linear
     (losses, weights), (_, again), (plain, _) = (
-        train(function, given.steps, given.length, given.device) for function in (scan, scan, plain_scan)
+        train(function, product, given.steps, given.length, given.device)
+        for function, product in ((scan, linear), (scan, linear), control)
     )
     span = math.ceil(given.steps / 10)
     ours, theirs = (torch.stack([part.mean() for part in curve.split(span)]) for curve in (losses, plain))
-    print("from step   ssd-kernels   plain PyTorch")
+    print("from step{:>14}{:>16}".format(*(("FP8", "bf16") if given.fp8 else ("ssd-kernels", "plain PyTorch"))))
     for index, (first, second) in enumerate(zip(ours, theirs, strict=True)):
         print(f"{index * span:9}{first:14.4f}{second:16.4f}")
-    gap = float((ours - theirs).abs().max() / plain[0])
     print(f"Weights of two runs: {weights} and {again}, {'identical' if weights == again else 'DIFFERENT'}.")
-    print(f"Largest gap between the losses: {gap:.2%} of the first loss; {LOSS_GAP:.1%} is allowed.")
-    return 0 if weights == again and gap <= LOSS_GAP else 1
+    if given.fp8:
+        gap, allowed = float((ours[-1] / theirs[-1] - 1).abs()), FP8_GAP
+        print(f"Gap between the last losses: {gap:.2%}; {allowed:.1%} is allowed.")
+    else:
+        gap, allowed = float((ours - theirs).abs().max() / plain[0]), LOSS_GAP
+        print(f"Largest gap between the losses: {gap:.2%} of the first loss; {allowed:.1%} is allowed.")
+    return 0 if weights == again and gap <= allowed else 1
 
 
 if __name__ == "__main__":

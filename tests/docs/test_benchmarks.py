@@ -13,10 +13,10 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import decode, gemm, layer, layer_steps, mixer, mixer_steps, model, peer, scan, timing
+from benchmarks import decode, fp8, gemm, layer, layer_steps, mixer, mixer_steps, model, peer, scan, timing
 from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
 from benchmarks.runner import Worker, choose, speedups
-from benchmarks.workloads import CORNERS, GEMMS, MODELS, OTHER_GEMMS, PART_SETS, SHAPES, Decode, Layer, Part, Scan
+from benchmarks.workloads import CORNERS, GEMMS, MODELS, OTHER_GEMMS, PART_SETS, SHAPES, Decode, Gemm, Layer, Part, Scan
 from ssd_qualify.errors import Refusal
 from tests.support.paths import ROOT
 from tests.support.transformers_models import modeling
@@ -113,6 +113,19 @@ def test_a_layer_is_held_to_float64(cpu, monkeypatch, phase, length):
         layer.check(workload, steps[0], {**given, "taps": -given["taps"]}, upstream)
 
 
+def test_fp8_is_held_to_float64(cpu, monkeypatch):
+    monkeypatch.setattr(timing, "DEVICE", CPU)
+    monkeypatch.setattr(layer, "SAMPLE", 66)
+    a, b, *scales = fp8.operands(cpu, Gemm("nt", 3, 200, 136, "fp8"))
+    assert relative_error(fp8.contenders(cpu, 3, a, *scales)["ours"](b), fp8.exact(a, b, *scales)[:3]) < fp8.TOLERANCE
+    workload = Layer("prefill", 1, 70, width=256, heads=4, headdim=64, dstate=32)
+    given, upstream = layer.inputs_of(workload)
+    call = layer.step_on(layer_steps.in_fp8(cpu, given), workload, given, upstream, 64)
+    assert layer.check_fp8(workload, call, given)["y"] > 0.03
+    with pytest.raises(AssertionError, match="errors against float64"):
+        layer.check_fp8(workload, call, {**given, "taps": -given["taps"]})
+
+
 @pytest.mark.on_device
 def test_the_convolution_that_the_peer_borrows_is_the_public_one(k, device):
     """It reaches into the bundle, and otherwise runs only beside mamba_ssm on a GPU."""
@@ -184,9 +197,10 @@ def test_exact_steps_are_timed_by_their_position(cpu, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_training_example_runs_on_a_cpu(bundle_path):
+@pytest.mark.parametrize("options", ([], ["--fp8"]))
+def test_the_training_example_runs_on_a_cpu(bundle_path, options):
     example = ROOT / "examples/train_small_mamba2.py"
-    command = [sys.executable, example, bundle_path, "--device", "cpu", "--steps", "2", "--length", "8"]
+    command = [sys.executable, example, bundle_path, "--device", "cpu", "--steps", "2", "--length", "8", *options]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and "identical" in done.stdout, done.stdout + done.stderr
 
