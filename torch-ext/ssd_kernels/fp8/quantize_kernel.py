@@ -12,6 +12,7 @@ from ..runtime.abi import DTYPE_CODES
 from ..runtime.triton_math import code_at, given, program_id, widen
 from . import routes
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _FP32, _BF16 = tl.constexpr(DTYPE_CODES["fp32"]), tl.constexpr(DTYPE_CODES["bf16"])
 _X_DTYPE, _TO_E5M2 = tl.constexpr(routes.X_DTYPE), tl.constexpr(routes.TO_E5M2)
 _BLOCK, _MX_BLOCK = tl.constexpr(routes.BLOCK), tl.constexpr(routes.MX_BLOCK)
@@ -81,7 +82,7 @@ def quantize(
         tl.store(scales + at, scale.to(tl.float32, bitcast=True), is_first)
 
     value *= tl.div_rn(1.0, scale.to(tl.float32, bitcast=True))[:, None]
-    if NATIVE:
+    if NATIVE and not _INTERPRETED:  # the interpreter's own cast does not round ties to even
         codes = value.to(tl.float8e4nv).to(tl.int8, bitcast=True)
     else:
         codes = tl.where(is_finite[:, None], _encoded(value, is_e5m2), 0x7F).to(tl.int8)
