@@ -15,7 +15,7 @@ PAGE = ROOT / "docs/adding-an-operation.md"
 # The edits that the page asks for in words.
 REGISTRATIONS = (
     ("torch-ext/ssd_kernels/table.py", "\nROUTES:", "from .square import routes as square\n\nROUTES:"),
-    ("torch-ext/ssd_kernels/table.py", "for module in (", "for module in (square, "),
+    ("torch-ext/ssd_kernels/table.py", "\nROUTES:", "_MODULES += [square]\n\nROUTES:"),
     ("torch-ext/ssd_kernels/__init__.py", "\n__all__", "from .square.op import square\n\n__all__"),
     ("harness/ssd_qualify/checks/suite.py", "\n_BY_OPERATION:", '_PLANS += ("square",)\n\n_BY_OPERATION:'),
 )

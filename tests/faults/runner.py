@@ -32,6 +32,7 @@ SLOTS.update(residual_norm="residual_norm.forward", residual_norm_backward="resi
 SLOTS.update(varlen_states="varlen_states.gather")
 SLOTS.update(attention="attention.forward", attention_backward="attention_backward.keys")
 SLOTS.update(rowwise="rowwise.reduction", rowwise_backward="rowwise_backward.combination")
+SLOTS.update(scaled_gemm="scaled_gemm.product", quantize="quantize.blocks")
 SLOTS.update(gemm_backward="gemm_backward.groups")
 SLOTS.update(paged_conv="paged_conv.pieces", paged_decode="paged_decode.pieces", paged_prefill="paged_prefill.move")
 SLOTS["stream.pages"] = "paged_decode.pieces"

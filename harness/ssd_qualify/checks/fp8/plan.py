@@ -169,7 +169,7 @@ CHECKS = {
         _scaled(common.repeat, repeated(_product), "full"),
         _scaled(common.graph, once(_product), "full"),
         _scaled.soak(_product_soak),
-        *public_checks(RandomScaled, Host("scaled_gemm.product", {"scaling": "mx"}, turns=2)),
+        *public_checks(RandomScaled, Host("scaled_gemm.product", {"scaling": "mx"}, 1, stand_ins={"fp32": "bf16"})),
     ),
     "quantize": (
         _quantize.sweep(_rounding, _EVERY, layouts=("dense", "aligned")),
@@ -178,6 +178,6 @@ CHECKS = {
         _quantize(common.far_strides, once(_untransposed), "full", exclusive=True),
         _quantize(common.graph, once(_quantized), "full"),
         _quantize.soak(_quantize_soak),
-        *public_checks(RandomQuantized, Host("quantize.blocks", {"kind": "lines"}, turns=2)),
+        *public_checks(RandomQuantized, Host("quantize.blocks", {"kind": "squares"}, 1, stand_ins={})),
     ),
 }

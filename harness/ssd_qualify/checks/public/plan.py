@@ -4,7 +4,7 @@ An artifact files each case under a route that it launched. So a case's first dr
 bundle selects that route by itself. The others launch whatever the bundle selects for them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,31 +25,34 @@ class Host(NamedTuple):
     """The `slot` of a case's route, what an anchor `request`s of it, and the full suite's cases for each such route.
 
     `needs` are the slots of other operations that the function uses. A bundle from before those has no such function.
+    `stand_ins` is for routes that each serve several dtypes. It maps any dtype that has another's routes to that one.
     """
 
     slot: str
     request: Params
     turns: int
     needs: tuple[str, ...] = ()
+    stand_ins: Mapping[str, str] | None = None
 
 
 def _bases(scope: Scope, host: Host, one: bool) -> list[Params]:
     """What is fixed in the cases of this route. With `one`, a single route of the operation has any."""
-    slot, request, _, needs = host
+    slot, request, _, needs, stand_ins = host
     if slot not in scope.slots or not set(needs) <= {served for route in scope.table for served in route["slots"]}:
         return []
     scope = replace(scope, target=_INTERPRETED) if scope.target == "interpreter" else scope
     wanted = scope.options.precisions or PRECISIONS
-    dtypes = [dtype for dtype in _DTYPES if dtype in wanted and scope.selectable({"dtype": dtype})]
+    admitted = {dtype: {"dtype": (stand_ins or {}).get(dtype, dtype)} for dtype in _DTYPES}
+    dtypes = [dtype for dtype in _DTYPES if dtype in wanted and scope.selectable(admitted[dtype])]
     dtypes, base = dtypes[: 1 if one else None], {}
     if scope.operation.startswith("scan"):
         request = base = {"dstate": 64 if one else scope.fit("dstate", 256)}
     elif scope.operation == "gemm":
         tf32 = any(row["admits"].get("precision") == "tf32" and scope.target in row["targets"] for row in scope.table)
         base = {"tf32": tf32 and "tf32" in wanted and scope.precision == "fp32"}
-    if scope.operation != "stream":  # its route has no dtype, and so is planned only once
+    if scope.operation != "stream" and stand_ins is None:  # its route has no dtype, and so is planned only once
         dtypes = [dtype for dtype in dtypes if dtype == scope.precision]
-    hosted = (dtype for dtype in dtypes if scope.selectable({**request, "dtype": dtype})[:1] == [scope.route["name"]])
+    hosted = (dtype for dtype in dtypes if scope.selectable(request | admitted[dtype])[:1] == [scope.route["name"]])
     return [{"dtype": dtype, **base} for dtype in hosted]
 
 
@@ -58,6 +61,7 @@ def _cases(scope: Scope, host: Host, subject: str, size: str, count: int, turns:
         for turn in range(turns):
             seeds = [f"anchor-{size}-{turn}", *(f"{size}-{turn * _SEEDS + index}" for index in range(count))]
             label, drawn = str(params.get("backend", turn)), {"base": base, "seeds": seeds, **params}
+            label = label if host.stand_ins is None else f"{base['dtype']}-{label}"
             yield (f"{base['dtype']}-{label}", drawn) if subject == "stream" else (label, {"subject": subject, **drawn})
 
 
