@@ -64,6 +64,15 @@ let
       }
     );
 
+  # The folders of csrc/ from which an operation's Hopper kernels include headers.
+  includedBy =
+    operation:
+    let
+      folder = "csrc/${operation}/sm90";
+      files = if pathExists (root + "/${folder}") then namesIn folder ".*\\.cuh?" else [ ];
+    in
+    concatMap (file: captures "#include \"([a-z0-9_]+)/" "${folder}/${file}") files;
+
   compilerFiles = "nix/(bytecode|compile_routes|nvrtc|ptxas|sources)\\.py";
   compilerSources = select "compiler-sources" [ compilerFiles ];
 
@@ -77,7 +86,7 @@ let
       ++ map (name: "${package}/${name}/${files}") (withImported files operation)
       ++ {
         triton = [ "${package}/runtime/(compiler|triton_math)\\.py" ];
-        cuda = [ "csrc/(${operation}|ptx|common)/.*" ];
+        cuda = map (name: "csrc/${name}/.*") ([ operation "ptx" "common" ] ++ includedBy operation);
       }.${language}
     );
   # As attributes, these are selected once for all targets.

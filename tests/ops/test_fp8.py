@@ -193,3 +193,14 @@ def test_bad_arguments_are_refused_before_any_launch(k, device):
             with pytest.raises(ValueError, match=f"^{message}"):
                 call()
     assert not launches
+
+
+@pytest.mark.parametrize("block", ((128, 128), (1, 128), (1, 32), "row"))
+def test_on_hopper_every_m_gets_routes_that_agree(k, driver, block):
+    """The widening route keeps more bits than the FP8 instructions, so no M may fall to it."""
+    b, b_scale = k.quantize(torch.empty(2560, 256), block)
+    with k.record_launches() as launches:
+        for m in (1, 17, 64, 65, 300, 2048, 9000):
+            k.scaled_gemm(torch.empty(m, 256, dtype=E4M3), b, torch.empty(m, 2), b_scale)
+    assert len({launch.route.split(".")[1] for launch in launches}) == 1
+    assert all(("widening" in launch.route) == (block == (1, 32)) for launch in launches)

@@ -89,7 +89,7 @@ def _operand_overwrites(listing: str) -> int:
     overwrites = 0
     for opcode, text in _STATEMENT.findall(listing):
         operands = [operand.strip() for operand in text.split(",")]
-        if opcode.startswith("HGMMA"):
+        if opcode.startswith(("HGMMA", "QGMMA")):  # the second is FP8's
             columns = int(opcode.split("x")[1])  # HGMMA.64xNx16 spreads 64·N sums over 128 threads
             issuing |= _registers(operands[0], columns // 2) | _registers(operands[1], 4)
             if operands[-1].startswith("gsb"):

@@ -17,13 +17,13 @@ from ..runtime.launcher import launch
 from ..runtime.route import Route
 from ..runtime.tape import empty
 from ..runtime.tensors import ceil_div
-from . import portable
+from . import portable, sm90
 from .call import E4M3, E5M2, Product
 from .routes import A_E5M2, B_E5M2, B_SCALE_LAST, BLOCK, MX_BLOCK, PRODUCT, ROUTES, VECTOR, WIDE_BIAS
 from .scales import Sharing, checked_sharing
 from .vectors import in_vectors, is_in_vectors, strides_of
 
-FAMILIES = {"portable": portable}
+FAMILIES = {"portable": portable, "sm90": sm90}
 _ABSENT = Layout(0, 1, 0, 0, 0, 0)
 
 

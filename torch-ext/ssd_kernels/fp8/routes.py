@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..gemm.routes import HALF, Tile, product_arguments
-from ..runtime.abi import FIRST_PROGRAM, Arg, args, flag_layout, items, strided
-from ..runtime.route import Route, TritonSource
-from ..runtime.targets import EVERYWHERE, HOPPER, RDNA2
+from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, flag_layout, items, strided
+from ..runtime.route import CudaSource, Route, TritonSource
+from ..runtime.targets import EVERYWHERE, HOPPER, RDNA2, TARGETS
 
 PRODUCT, QUANTIZE = "scaled_gemm.product", "quantize.blocks"
 
@@ -56,6 +58,53 @@ def _widening(dtype: str, precision: str, targets: tuple[str, ...], tile: Tile, 
     )
 
 
+class Shape(NamedTuple):
+    """How csrc/fp8/sm90/product.cu is cut. It explains the terms."""
+
+    m: int
+    n: int
+    cluster: int = 1
+    out_buffers: int = 0
+    k_blocks: int = 1
+
+    @property
+    def parts(self) -> int:
+        """A block's sums for more than 192 columns do not fit the registers beside the totals."""
+        return 2 if self.n > 192 else 1
+
+
+SHAPES: dict[str, Shape] = {}
+
+
+def _hopper(dtype: str, scaling: str, shape: Shape) -> Route:
+    """`scaling` is "blocks" for e4m3 with a scale of b that 128 rows or all terms share, and "rows" for any other."""
+    consumers, segment = 2 * shape.m, math.gcd(shape.n, BLOCK) if scaling == "blocks" else 1
+    threads = consumers + (128 if consumers > 128 else 64)
+    scales = 16 + shape.k_blocks * (2 * consumers + -(-shape.n // segment // 4) * 16)
+    stage = shape.k_blocks * BLOCK * (shape.m + shape.n) + scales + 16
+    rest = consumers // 32 * shape.out_buffers * 16 * 128 + 16
+    stages = min((TARGETS["sm_90a"].shared_limit - rest) // stage, 32)
+    defines = {
+        **{"BF16": int(dtype == "bf16"), "TILE_M": shape.m, "TILE_N": shape.n, "SEGMENT": segment},
+        **{"PART_N": shape.n // shape.parts, "K_BLOCKS": shape.k_blocks, "STAGES": stages},
+        **{"CLUSTER": shape.cluster, "OUT_BUFFERS": shape.out_buffers},
+        **{"THREADS": threads, "CONSUMERS": consumers, "SHARED_BYTES": stages * stage + rest},
+    }
+    name = f"scaled_gemm.hopper_{scaling}.{dtype}.{shape.m}x{shape.n}"
+    SHAPES[name] = shape
+    return Route(
+        name=name,
+        slots=(PRODUCT,),
+        admits={"dtype": dtype, "scaling": scaling},
+        source=CudaSource("fp8/sm90/product.cu", "scaled_gemm_hopper", defines, threads, stages * stage + rest, True),
+        args=(*args("a_map b_map out_map", TENSOR_MAP), *_arguments(dtype)),
+        targets=HOPPER,
+        family="sm90",
+        tile=Tile(shape.m, shape.n, shape.k_blocks * BLOCK)._asdict(),
+        matrix_units=True,
+    )
+
+
 def _quantize(kind: str, rows: int, columns: int, warps: int, native: bool = False) -> Route:
     """`kind` is "lines", "mx", "squares" or "transposed". A `native` route converts by Hopper's instruction."""
     transposed = kind == "transposed"
@@ -77,10 +126,21 @@ def _quantize(kind: str, rows: int, columns: int, warps: int, native: bool = Fal
     )
 
 
+_NARROW, _MIDDLE = Shape(64, 48, k_blocks=4), Shape(128, 96, out_buffers=1)
+_WIDEST = Shape(128, 256, cluster=2, out_buffers=2)
+_SHAPES = {
+    "bf16": (
+        *(Shape(64, 32, k_blocks=4), _NARROW, Shape(64, 96, k_blocks=2, out_buffers=1), _MIDDLE),
+        *(Shape(128, 160, cluster=2, out_buffers=2), Shape(128, 192, cluster=2, out_buffers=3), _WIDEST),
+    ),
+    "fp16": (_NARROW, _MIDDLE, _WIDEST),
+}
 _WITHOUT = (*RDNA2, "gfx90a")  # whose matrix cores would flush e5m2's subnormals
 _WITH_MATRIX_UNITS = tuple(name for name in EVERYWHERE if name not in _WITHOUT)
 
 ROUTES: tuple[Route, ...] = (
+    *(_hopper(dtype, "blocks", shape) for dtype in HALF for shape in _SHAPES[dtype]),
+    *(_hopper(dtype, "rows", Shape(128, 128, cluster=2, out_buffers=2)) for dtype in HALF),
     *(_widening(dtype, "native", _WITH_MATRIX_UNITS, Tile(64, 64, MX_BLOCK), 8, 2) for dtype in HALF),
     *(_widening(dtype, "fma", _WITHOUT, Tile(64, 64, 16), 8, 1) for dtype in HALF),
     _quantize("lines", 32, BLOCK, 4, native=True),

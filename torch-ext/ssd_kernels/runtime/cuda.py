@@ -256,7 +256,7 @@ def _map_geometry(
     extents: tuple[int, ...], byte_strides: tuple[int, ...], box: tuple[int, ...], element_bytes: int
 ) -> tuple[int, int, tuple[Any, ...]]:
     """Making these arrays takes longer than the driver takes to encode them."""
-    unsigned = {2: 1, 4: 2}[element_bytes]
+    unsigned = {1: 0, 2: 1, 4: 2}[element_bytes]
     no_interleave, swizzle_128, promote_128, fill_zero = 0, 3, 2, 0
     rank = len(extents)
     sizes = (c_uint64 * rank)(*extents), (c_uint64 * (rank - 1))(*byte_strides)

@@ -41,7 +41,7 @@ class RandomScaled(_Rowwise):
             a_format="e5m2" if dice.flip(0.15) else "e4m3",
             b_format="e5m2" if dice.flip(0.15) else "e4m3",
             counts=counts if dice.flip(0.3) else None,
-            bias=dice.randint(0, 1),
+            bias=1 if set(blocks) == {"mx"} else dice.randint(0, 1),  # the checks need one tensor of floats
             alpha=dice.choice((1.0, 1.0, -0.75)),
             beta=dice.choice((None, None, None, 0.0, 0.5)),
             activation=dice.choice((None, None, None, "relu", "gelu", "silu")),

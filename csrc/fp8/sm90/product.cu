@@ -1,0 +1,205 @@
+// out = epilogue(Σ over k-blocks of a_scale·b_scale·(a·bᵀ)) on Hopper, for FP8 a and b. A k-block is 128 terms.
+//
+// The kernel is persistent and warp-specialised, and has the scheduler, the stages and the epilogue of
+// gemm/sm90/gemm.cu. One warp fills a ring of stages by TMA, a second adds their scales (scales.cuh), and CONSUMERS
+// threads multiply them (mainloop.cuh). A stage's full barrier completes when TMA and the 32 lanes of the second warp
+// have delivered, and its empty barrier when every consumer warp of the cluster has finished with it.
+//
+// The thread blocks of a cluster take vertically adjacent tiles. Each loads a share of their rows of b for all.
+#include "ptx/griddepcontrol.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+// To the epilogue, the "input" dtype is that of the bias and the result.
+#define INPUT_BYTES 2
+#define A_MN_MAJOR 0
+#define B_MN_MAJOR 0
+using Input = u16;
+DEVICE float widen(Input half) { return unpack(half).x; }
+
+#include "gemm/problem.cuh"
+
+DEVICE void narrow(Run<Input, 2>& pair, const float* values) { (u32&)pair = pack(values[0], values[1]); }
+
+constexpr u32 A_BYTES = TILE_M * 128, K_BLOCK_BYTES = A_BYTES + TILE_N * 128, STAGE_BYTES = K_BLOCKS * K_BLOCK_BYTES;
+
+#include "fp8/sm90/mainloop.cuh"
+
+struct Shared {
+  char stages[STAGES][STAGE_BYTES];
+  char out[CONSUMERS / 32 * OUT_BUFFERS * 16 * 128 + 16];  // an array may not be empty
+  StageScales scales[STAGES];
+  u64 barriers[STAGES][2];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the route declares too little shared memory");
+
+struct Ring {
+  Shared& shared;
+  u32 index = 0, phase = 0;
+
+  DEVICE u32 stage() const { return shared_address(shared.stages) + index * STAGE_BYTES; }
+  DEVICE StageScales& scales() const { return shared.scales[index]; }
+  DEVICE u32 full() const { return shared_address(shared.barriers) + index * 16; }
+  DEVICE u32 empty() const { return full() + 8; }
+  DEVICE void wait_until_empty() const { mbarrier_wait(empty(), phase ^ 1); }  // at once, in the first round
+  DEVICE void advance() { if (++index == STAGES) index = 0, phase ^= 1; }
+};
+
+// This thread block's tiles. One at an edge may have no rows, but still loads its share of b for the others.
+struct Schedule {
+  Tiling<CLUSTER * TILE_M, TILE_N, 16 / CLUSTER> tiling;
+
+  template <typename Visit>
+  DEVICE void for_indices(Visit visit) const {
+    for (u32 at = blockIdx.x / CLUSTER; at < tiling.count(); at += gridDim.x / CLUSTER)
+      if (!(tiling.p.flags & GROUPED) || __shfl_sync(~0u, tiling[at].rows, 0) > 0) visit(at);
+  }
+
+  DEVICE Tile operator[](u32 at) const {
+    Tile tile = tiling[at];
+    const int above = blockIdx.x % CLUSTER * TILE_M;
+    tile.row += above, tile.rows = min(tile.rows - above, TILE_M);
+    return tile;
+  }
+};
+
+DEVICE void load_values(
+    Ring ring, const Schedule& schedule, const TensorMap& a_map, const TensorMap& b_map, int blocks, bool b_is_stack) {
+  constexpr int SHARE = TILE_N / CLUSTER;
+  static_assert(SHARE % 8 == 0, "a share must be whole periods of the swizzle");
+  const Problem& p = schedule.tiling.p;
+  // The box of a short `a` has only the rows that exist.
+  const u32 bytes = 128 * (at_most(p.m, TILE_M) + TILE_N), share = blockIdx.x % CLUSTER * SHARE;
+  const bool streamed = p.flags & STREAMED;
+  schedule.for_indices([&](u32 at) {
+    const Tile tile = schedule[at];
+    const int line = int(tile.column) + share, matrix = b_is_stack ? tile.batch : 0;
+    _Pragma("unroll 1") for (int done = 0; done < blocks; done += K_BLOCKS, ring.advance()) {
+      ring.wait_until_empty();
+      if (elect_one_sync()) {
+        ring.scales().tile = {int(tile.row), int(tile.column), tile.batch, tile.rows};
+        mbarrier_arrive_expect_tx(ring.full(), min(blocks - done, K_BLOCKS) * bytes);
+        UNROLL for (int block = 0; block < K_BLOCKS; ++block)
+          if (block == 0 || done + block < blocks) {
+            const u32 to = ring.stage() + block * K_BLOCK_BYTES;
+            const int term = 128 * (done + block);
+            tma_load_3d<CLUSTER>(to + A_BYTES + 128 * share, b_map, term, line, matrix, ring.full(), streamed);
+            tma_load_3d<1>(to, a_map, term, int(tile.row), 0, ring.full(), false);
+          }
+      }
+      __syncwarp();
+    }
+  });
+  // A block's shared memory must outlive the others' arrivals at its barriers.
+  _Pragma("unroll 1") for (int left = CLUSTER > 1 ? STAGES : 0; left > 0; --left, ring.advance())
+    ring.wait_until_empty();
+}
+
+DEVICE void load_scales(Ring ring, const Schedule& schedule, const Scales& a, const Scales& b, int blocks, int mode) {
+  schedule.for_indices([&](u32 at) {
+    const Tile tile = schedule[at];
+    ScaleLoader<TILE_M, 1> of_a(a, 0, int(tile.row), tile.rows);
+    ScaleLoader<SEGMENTS, SEGMENT> of_b(b, tile.batch, int(tile.column), mode & B_SCALE_LAST ? 0 : tile.columns);
+    _Pragma("unroll 1") for (int done = 0; done < blocks; done += K_BLOCKS, ring.advance()) {
+      ring.wait_until_empty();
+      UNROLL for (int block = 0; block < K_BLOCKS; ++block)
+        if (block == 0 || done + block < blocks) {
+          of_a.load_next(ring.scales().a[block]);
+          of_b.load_next(ring.scales().b[block]);
+        }
+      mbarrier_arrive_after_cp_async(ring.full());
+    }
+  });
+  cp_async_wait_all();
+}
+
+// Adds up the next tile, and returns where it lies.
+template <int FORMATS>
+DEVICE int4 multiply(ScaledMainloop& mainloop, Ring& ring, int blocks, int row, const Turns& turns) {
+  int4 place;
+  _Pragma("unroll 1") do {
+    const auto acquire = [&] { mbarrier_wait(ring.full(), ring.phase); };
+    mainloop.add<FORMATS>(ring.stage(), ring.scales(), blocks, row, turns, acquire, [&] {
+      if (blocks <= K_BLOCKS) place = ring.scales().tile;
+      __syncwarp();  // every lane has read its scales
+      mbarrier_arrive_warp<CLUSTER, false>(ring.empty());
+    });
+    ring.advance();
+  } while ((blocks -= K_BLOCKS) > 0);
+  return place;
+}
+
+#define SCALE_PARAMETERS(x) const float *x##_scale, i64 x##_scale_step, i64 x##_scale_stride, i64 x##_scale_unit, \
+                            int x##_row_shift, int x##_term_shift
+#define SCALES_OF(x) Scales{x##_scale, x##_scale_step, x##_scale_stride, x##_scale_unit, x##_row_shift}
+
+// k is at least 1.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#if CLUSTER > 1
+    __cluster_dims__(CLUSTER, 1, 1)
+#endif
+    scaled_gemm_hopper(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
+                       const __grid_constant__ TensorMap out_map, SCALE_PARAMETERS(a), SCALE_PARAMETERS(b),
+                       PROBLEM_PARAMETERS, int mode) {
+  extern __shared__ __align__(1024) char memory[];
+  // Without the shuffle, the mainloop would rebuild this address from a slow special register for every stage.
+  Ring ring{*static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(memory), 0)))};
+
+  if (threadIdx.x == CONSUMERS) {
+    prefetch_tensormap(b_map), prefetch_tensormap(a_map);
+    if (OUT_BUFFERS && !(flags & WIDE)) prefetch_tensormap(out_map);
+  }
+  if (threadIdx.x < STAGES) {
+    mbarrier_init(ring.full() + 16 * threadIdx.x, 1 + 32);
+    mbarrier_init(ring.empty() + 16 * threadIdx.x, CONSUMERS / 32 * CLUSTER);
+    fence_mbarrier_init();
+    // A scale for each whole row of b is applied to the finished total, and the stages keep these ones.
+    // The host makes such scales contiguous.
+    if (SEGMENT > 1 && mode & B_SCALE_LAST) {
+      UNROLL for (auto& of_block : ring.shared.scales[threadIdx.x].b)
+        UNROLL for (float& scale : of_block) scale = 1.0f;
+    }
+  }
+  sync_block();
+  if (CLUSTER > 1) cluster_sync_relaxed();
+  griddepcontrol_wait();  // only the set-up overlaps the kernel before
+
+  Problem p{PROBLEM_ARGUMENTS};
+  if (mode & WIDE_BIAS) p.alpha = 1.0f;
+  const Schedule schedule{p};
+  const int blocks = (k + 127) / 128;
+
+  // The shuffle tells the compiler that the branch is warp-uniform, so it can keep addresses in uniform registers.
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (warp >= CONSUMERS / 32) {
+    if (CONSUMERS > 128) setmaxnreg_dec<40>();
+    if (warp == CONSUMERS / 32) load_values(ring, schedule, a_map, b_map, blocks, b_step != 0);
+    else if (warp == CONSUMERS / 32 + 1) load_scales(ring, schedule, SCALES_OF(a), SCALES_OF(b), blocks, mode);
+  } else {
+    if (CONSUMERS > 128) setmaxnreg_inc<232>();
+    const Turns turns{CONSUMERS > 128 ? int(warp / 4) : 0};
+    const int row = opaque(16 * warp + lane_index() / 4);
+    turns.open();
+    schedule.for_indices([&](u32) {
+      ScaledMainloop mainloop;
+      const int formats = SEGMENT == 1 ? mode & (A_E5M2 | B_E5M2) : 0;
+      int4 place;
+      if (formats == 0) place = multiply<0>(mainloop, ring, blocks, row, turns);
+      else if (formats == A_E5M2) place = multiply<A_E5M2>(mainloop, ring, blocks, row, turns);
+      else if (formats == B_E5M2) place = multiply<B_E5M2>(mainloop, ring, blocks, row, turns);
+      else place = multiply<A_E5M2 | B_E5M2>(mainloop, ring, blocks, row, turns);
+      const Tile tile{place.x, place.y, place.z, place.w, at_most(n - place.y, TILE_N)};
+      if (SEGMENT > 1 && mode & B_SCALE_LAST) {
+        const float* const scales = SCALES_OF(b).of(tile.batch, place.y);
+        mainloop.by_column(scales, tile.columns, [](float total, float x) { return total * x; });
+      }
+      if (mode & WIDE_BIAS) {
+        const float* const offsets = reinterpret_cast<const float*>(bias) + tile.batch * bias_step + tile.column;
+        mainloop.by_column(offsets, tile.columns, [=](float total, float x) { return alpha * total + x; });
+      }
+      mainloop.finish(p, tile, out_map, shared_address(ring.shared.out), warp);
+    });
+    turns.close();
+    if (OUT_BUFFERS) tma_store_wait();
+  }
+}
