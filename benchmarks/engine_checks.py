@@ -42,6 +42,7 @@ class Setup:
     def options(self, attention: str | None) -> Json:
         options: Json = {"max_num_seqs": 16, "kv_cache_memory_bytes": 256 << 20, "block_size": 80}
         options["attention_backend"] = attention if self.own_attention else "CUSTOM"
+        options["mamba_ssm_cache_dtype"] = "float32"  # vLLM's default is bf16, which drifts in a long decode
         graphs = {"cudagraph_capture_sizes": [1, 4, 8, 16, 64]}
         uncompiled = {} if self.compiles else {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
         options.update(compilation_config={**graphs, **uncompiled}, enable_prefix_caching=not self.drafts)

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.model_executor.models import granitemoehybrid, mamba2
+from vllm.utils.torch_utils import direct_register_custom_op
 
 from . import source, support
 from .exact import ExactMixer
@@ -60,7 +61,38 @@ class _Activation(SiluAndMul):
         return k.gated_activation(*x.chunk(2, -1))
 
 
+def _scaled_sum(residual: torch.Tensor, update: torch.Tensor, factor: float) -> torch.Tensor:
+    """As an operator, since Inductor's own kernel has other bits, even when it is told to emulate casts."""
+    return residual + update * factor
+
+
+direct_register_custom_op("ssd_scaled_sum", _scaled_sum, fake_impl=_scaled_sum)
+
+
+def _granite_layer(self: Any, positions: torch.Tensor, hidden_states: torch.Tensor, residual: Any) -> Any:
+    normed = self.input_layernorm(hidden_states)
+    mixed = self.mamba(normed) if isinstance(self, _MambaLayer) else self.self_attn(positions, normed)
+    middle = torch.ops.vllm.ssd_scaled_sum(hidden_states, mixed, self.residual_multiplier)
+    update = self.post_attention_layernorm(middle)
+    if self.block_sparse_moe is not None:
+        routed = self.block_sparse_moe(update.clone())  # which it may overwrite
+        update = routed if self.shared_mlp is None else routed + self.shared_mlp(update)
+    elif self.shared_mlp is not None:
+        update = self.shared_mlp(update)
+    return torch.ops.vllm.ssd_scaled_sum(middle, update, self.residual_multiplier), middle
+
+
+class _MambaLayer(granitemoehybrid.GraniteMoeHybridMambaDecoderLayer):
+    forward = _granite_layer
+
+
+class _AttentionLayer(granitemoehybrid.GraniteMoeHybridAttentionDecoderLayer):
+    forward = _granite_layer
+
+
 _REPLACEMENTS = {
+    granitemoehybrid.GraniteMoeHybridMambaDecoderLayer: _MambaLayer,
+    granitemoehybrid.GraniteMoeHybridAttentionDecoderLayer: _AttentionLayer,
     RMSNorm: _Norm,
     SiluAndMul: _Activation,
     UnquantizedLinearMethod: _Linear,
@@ -79,8 +111,6 @@ def _take_over(model: torch.nn.Module, config: Any) -> None:
             module.residual_in_fp32 = getattr(hf, "residual_in_fp32", False)
         elif isinstance(module, ExactMixer):
             module.dt_limit = tuple(getattr(hf, "time_step_limit", None) or module.dt_limit)
-    # Inductor would leave out roundings between the steps that it fuses.
-    config.compilation_config.inductor_compile_config["emulate_precision_casts"] = True
     _take_over_logprobs()
     if reasons := [reason for reason, holds in _differences(config).items() if holds]:
         logger.warning("Log-probabilities ignore the batch, but differ from transformers': %s", "; ".join(reasons))

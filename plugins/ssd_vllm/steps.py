@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend, Mamba2AttentionMetadataBuilder
-from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
+from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadata, BaseMambaAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from . import support
@@ -40,8 +41,37 @@ class PlainBuilder(Mamba2AttentionMetadataBuilder):
     def _build_chunk_metadata_tensors(self, *_: Any) -> tuple[None, ...]:
         return None, None, None, None
 
-    if support.release() == "0.26":  # where all that Mamba-2 adds is those tables, and a wait for the GPU
-        build = BaseMambaAttentionMetadataBuilder.build
+
+class OldPlainBuilder(BaseMambaAttentionMetadataBuilder):
+    """The same for vLLM 0.26, where all that Mamba-2 adds to this base is those tables, and a wait for the GPU.
+
+    That release picks a CUDA graph by a step's shape alone, but fills the graph's slots only if no request is a
+    prefill. So where each has one token, a prompt of one token becomes a decode from a cleared state.
+    """
+
+    @dataclass
+    class metadata_cls(BaseMambaAttentionMetadata):
+        fresh_rows: tuple[int, ...] = ()
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False, **_: Any) -> Any:
+        step, fresh = common_attn_metadata, []
+        if step.max_query_len == 1:
+            fresh = (step.is_prefilling & (step.seq_lens_cpu_upper_bound == 1)).nonzero()[:, 0].tolist()
+        if not fresh:
+            return self._compute_common_metadata(step)
+        described = self._compute_common_metadata(step.replace(is_prefilling=torch.zeros_like(step.is_prefilling)))
+        return self._cleared(replace(described, fresh_rows=tuple(fresh)))
+
+    def update_block_table(self, *arguments: Any) -> Any:
+        return self._cleared(super().update_block_table(*arguments))
+
+    def _cleared(self, described: Any) -> Any:
+        if described.fresh_rows:
+            slots = described.state_indices_tensor_d[list(described.fresh_rows), 0]
+            for name in self.layer_names:
+                for state in self.compilation_config.static_forward_context[name].kv_cache:
+                    state[slots] = 0
+        return described
 
 
 class ExactStep(NamedTuple):
@@ -51,11 +81,7 @@ class ExactStep(NamedTuple):
 
 
 class ExactBuilder(Mamba2AttentionMetadataBuilder):
-    """Makes no difference between decodes and prefills, and so depends on nothing but a step's shape.
-
-    vLLM 0.26 picks a CUDA graph by that shape alone. Its own builder then leaves the last step's slots in the graph's
-    buffer if one request is a prefill, such as a prompt of one token.
-    """
+    """Makes no difference between decodes and prefills, so a CUDA graph serves any step of its shape."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -86,8 +112,8 @@ class ExactBuilder(Mamba2AttentionMetadataBuilder):
 
 class PlainBackend(Mamba2AttentionBackend):
     @staticmethod
-    def get_builder_cls() -> type[PlainBuilder]:
-        return PlainBuilder
+    def get_builder_cls() -> type:
+        return OldPlainBuilder if support.release() == "0.26" else PlainBuilder
 
 
 class ExactBackend(Mamba2AttentionBackend):

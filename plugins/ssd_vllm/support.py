@@ -15,7 +15,6 @@ RELEASES = ("0.26", "0.36")
 MAX_DSTATE, MAX_CONV_WIDTH, MAX_DRAFTS = 256, 8, 64
 
 _STATE_DTYPES = ("auto", "float32", "bfloat16", "float16")
-_OCCASIONAL_DRAFTERS = ("ngram", "ngram_gpu", "suffix")
 _OFFLOADERS = ("OffloadingConnector", "SimpleCPUOffloadConnector")  # these move pages as plain bytes
 
 
@@ -59,11 +58,13 @@ def _of_any_mode(mixer: Any, config: Any) -> Iterator[str]:
 
 
 def _of_plain_mode(config: Any) -> Iterator[str]:
-    """vLLM 0.26 counts accepted drafts only in a hybrid, and tells a layer only in a step that has drafts again."""
+    """With drafts, vLLM 0.26 can point a layer to the wrong state.
+
+    It counts accepted drafts only in a hybrid, and reports them only in a step that has drafts again. It also replays a
+    decode's CUDA graph, with stale slots, for a prefill of the same shape.
+    """
     if release() == "0.26" and config.num_speculative_tokens:
-        method = config.speculative_config.method
-        if method in _OCCASIONAL_DRAFTERS or not config.model_config.is_hybrid:
-            yield f"vLLM 0.26 loses count of the {method} drafts that this model accepts, so set VLLM_BATCH_INVARIANT=1"
+        yield "vLLM 0.26 can lose a request's state among its drafts, so speculation needs VLLM_BATCH_INVARIANT=1"
 
 
 def _of_exact_mode(config: Any) -> Iterator[str]:

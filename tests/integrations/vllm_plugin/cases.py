@@ -109,6 +109,21 @@ def serve(place, exact, groups=2, **options):
     return type(served.mixer).__name__, max(errors, key=lambda error: (error != error, error)), moved
 
 
+@torch.inference_mode()
+def first_token(place):
+    """Whether it counts as a decode, and the error. The second table is that of another group of layers."""
+    weights, decodes, errors = _weights(2), [], []
+    served, text = Engine(configure(place), weights), torch.randn(1, HIDDEN).bfloat16()
+    one = torch.ones(1, dtype=torch.int32)
+    step = served.builder.build(0, engine.describe(one, one, 3 * one[None], one.bool(), 1))
+    for each in (step, served.builder.update_block_table(step, 7 * one[None], None)):
+        with engine.set_forward_context({engine.NAME: each}, served.config):
+            out, expected = served.mixer(text), _in_float64(weights, 2, text)
+        decodes.append(each.num_decodes)
+        errors.append((out - expected).norm() / expected.norm())
+    return decodes, torch.stack(errors).max().item()
+
+
 def graph_inputs(place, drafts):
     """The addresses and slots that a layer is given for a decode, and for a first prefill of the same shape."""
     builder, found = Engine(configure(place, drafts=drafts), _weights(2)).builder, []

@@ -54,10 +54,8 @@ HIDDEN, HEADS, HEADDIM, DSTATE, WIDTH = 32, 4, 16, 16, 4
 BLOCK, MAX_LENGTH, PAGES, NAME = 48, 384, 80, "backbone.layers.0.mixer"
 
 
-def configure(
-    place, groups=2, drafts=0, dtype="bfloat16", mamba=None, dstate=DSTATE, model=None, drafter=None, **cache
-):
-    """`model` is the contents of its config.json. Without a `drafter`, drafts are those of a hybrid's own heads."""
+def configure(place, groups=2, drafts=0, dtype="bfloat16", mamba=None, dstate=DSTATE, model=None, **cache):
+    """`model` is the contents of its config.json."""
     rank, ranks, scratch = place
     load_general_plugins()
     if model is None:
@@ -87,8 +85,6 @@ def configure(
         setattr(config.mamba_config, name, type(getattr(config.mamba_config, name))(value))
     if drafts:
         config.speculative_config = configs.SpeculativeConfig(method="ngram", num_speculative_tokens=drafts)
-        if IS_OLD and drafter is None:
-            config.speculative_config.method, configs.ModelConfig.is_hybrid = "mtp", True
     if not torch.distributed.is_initialized():
         with configs.set_current_vllm_config(config):
             init_distributed_environment(ranks, rank, f"file://{scratch}/store", rank, "gloo")

@@ -55,6 +55,8 @@ def test_requests_in_changing_batches_get_their_layers_outputs(host, plain, load
     if exact and load == "drafts_and_prefix_hits" and host.version == "0.26.0":
         assert "cannot copy an exact page that holds drafts" in host.run("start", {**plain, **EXACT}, **options)
         return
+    if not exact and host.version == "0.26.0":
+        options.pop("drafts", None)  # which it refuses
     kind, error, moved = host.run("serve", {**plain, **(EXACT if exact else {})}, ranks, exact=exact, **options)
     assert kind == ("ExactMixer" if exact else "PlainMixer") and error < BOUND
     assert (moved == 0) == exact
@@ -63,7 +65,7 @@ def test_requests_in_changing_batches_get_their_layers_outputs(host, plain, load
 @pytest.mark.parametrize("exact", (False, True), ids=("plain", "exact"))
 def test_the_convolutions_state_may_have_its_channels_first(host, plain, exact):
     environment = {**plain, "VLLM_SSM_CONV_STATE_LAYOUT": "DS", **(EXACT if exact else {})}
-    _, error, moved = host.run("serve", environment, exact=exact, drafts=2)
+    _, error, moved = host.run("serve", environment, exact=exact, drafts=2 * (exact or host.version != "0.26.0"))
     assert error < BOUND and (moved == 0) == exact
 
 
@@ -71,6 +73,11 @@ def test_the_convolutions_state_may_have_its_channels_first(host, plain, exact):
 def test_an_exact_prefill_with_the_shape_of_a_decode_fills_the_same_graph_inputs(host, plain, drafts):
     decode, prefill = host.run("graph_inputs", {**plain, **EXACT}, drafts=drafts)
     assert decode[:2] == prefill[:2] and (decode[2], prefill[2]) == (3, 7)
+
+
+def test_a_plain_prompt_of_one_token_is_a_decode_where_a_graph_would_take_it_for_one(host, plain):
+    decodes, error = host.run("first_token", plain)
+    assert decodes == [host.version == "0.26.0"] * 2 and error < BOUND
 
 
 def test_16_bit_states_may_be_rounded_stochastically(host, plain):
@@ -100,7 +107,7 @@ REFUSALS = {
     "state size is 512": (None, {}, {"dstate": 512}),
     "--mamba-backend flashinfer": (None, {}, {"mamba": {"backend": "flashinfer"}}),
     "needs --mamba-cache-mode align": ("0.26.0", {}, {"enable_prefix_caching": True}),
-    "loses count of the ngram drafts": ("0.26.0", {}, {"drafts": 2, "drafter": "ngram"}),
+    "speculation needs VLLM_BATCH_INVARIANT=1": ("0.26.0", {}, {"drafts": 2}),
     "exact mode needs --dtype": (None, EXACT, {"dtype": "float32"}),
     "never rounds a state": (None, EXACT, {"mamba_ssm_cache_dtype": "float16"}),
     "at most 64 speculative tokens": (None, EXACT, {"drafts": 65}),
