@@ -204,3 +204,24 @@ def test_on_hopper_every_m_gets_routes_that_agree(k, driver, block):
             k.scaled_gemm(torch.empty(m, 256, dtype=E4M3), b, torch.empty(m, 2), b_scale)
     assert len({launch.route.split(".")[1] for launch in launches}) == 1
     assert all(("widening" in launch.route) == (block == (1, 32)) for launch in launches)
+
+
+def test_on_hopper_a_thin_last_wave_gets_a_narrower_tile(k, driver):
+    a, b, one = torch.empty(4093, 5120, dtype=E4M3), torch.empty(2560, 5120, dtype=E4M3), torch.ones(())
+    for _ in range(3):  # the last is replayed
+        with k.record_launches() as launches:
+            k.scaled_gemm(a, b, one, one)
+        assert [launch.route.rpartition(".")[2] for launch in launches] == ["128x256", "128x128"]
+
+
+@pytest.mark.on_device
+@pytest.mark.parametrize("dtype", ("bf16", "fp32"))
+def test_two_launches_have_the_bits_of_one(k, device, dtype):
+    spec = {"dtype": dtype, "sums": "fp8", "m": 7, "k": 144, "n": 16, "bias": 1, "beta": 0.5, "residual_op": "mul"}
+    call = product.Scaled.draw(new_trial(k, device), spec)
+    wanted = call.fresh().call()["out"]
+    with pytest.MonkeyPatch.context() as patch, k.record_launches() as launches:
+        for family in k.fp8.product.FAMILIES.values():
+            patch.setattr(family, "leading_rows", lambda *_: 3)
+        assert_same_bits(call.fresh().call()["out"], wanted)
+    assert len(launches) == 2

@@ -62,7 +62,7 @@ TABLE = [
     route("gate", ["rowwise.activation", "rowwise_backward.activation"], {"rows": 4, "columns": 256}, dtype="bf16"),
     route("groups", ["gemm_backward.groups"], TILE, dtype="bf16"),
     route("scaled", ["scaled_gemm.product"], TILE, dtype="bf16"),
-    route("other_scaled", ["scaled_gemm.product"], TILE, dtype="bf16", scaling="blocks"),
+    route("other_scaled", ["scaled_gemm.product"], {**TILE, "n": 256}, dtype="bf16", scaling="blocks"),
     route("quantize", ["quantize.blocks"], kind="lines", dtype="bf16"),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
 ]

@@ -127,20 +127,20 @@ def _quantize(kind: str, rows: int, columns: int, warps: int, native: bool = Fal
 
 
 _NARROW, _MIDDLE = Shape(64, 48, k_blocks=4), Shape(128, 96, out_buffers=1)
-_WIDEST = Shape(128, 256, cluster=2, out_buffers=2)
+_SQUARE, WIDEST = (Shape(128, n, cluster=2, out_buffers=2) for n in (128, 256))
 _SHAPES = {
     "bf16": (
-        *(Shape(64, 32, k_blocks=4), _NARROW, Shape(64, 96, k_blocks=2, out_buffers=1), _MIDDLE),
-        *(Shape(128, 160, cluster=2, out_buffers=2), Shape(128, 192, cluster=2, out_buffers=3), _WIDEST),
+        *(Shape(64, 32, k_blocks=4), _NARROW, Shape(64, 96, k_blocks=2, out_buffers=1), _MIDDLE, _SQUARE),
+        *(Shape(128, 160, cluster=2, out_buffers=2), Shape(128, 192, cluster=2, out_buffers=3), WIDEST),
     ),
-    "fp16": (_NARROW, _MIDDLE, _WIDEST),
+    "fp16": (_NARROW, _MIDDLE, WIDEST),
 }
 _WITHOUT = (*RDNA2, "gfx90a")  # whose matrix cores would flush e5m2's subnormals
 _WITH_MATRIX_UNITS = tuple(name for name in EVERYWHERE if name not in _WITHOUT)
 
 ROUTES: tuple[Route, ...] = (
     *(_hopper(dtype, "blocks", shape) for dtype in HALF for shape in _SHAPES[dtype]),
-    *(_hopper(dtype, "rows", Shape(128, 128, cluster=2, out_buffers=2)) for dtype in HALF),
+    *(_hopper(dtype, "rows", _SQUARE) for dtype in HALF),
     *(_widening(dtype, "native", _WITH_MATRIX_UNITS, Tile(64, 64, MX_BLOCK), 8, 2) for dtype in HALF),
     *(_widening(dtype, "fma", _WITHOUT, Tile(64, 64, 16), 8, 1) for dtype in HALF),
     _quantize("lines", 32, BLOCK, 4, native=True),

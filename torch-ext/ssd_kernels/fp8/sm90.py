@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,9 @@ from ..runtime.cuda import NO_MAP, encode_tensor_map
 from ..runtime.device import Device
 from ..runtime.route import Route
 from ..runtime.tensors import ceil_div
-from .routes import BLOCK, SHAPES
+from .routes import BLOCK, ROUTES, SHAPES, WIDEST
+
+_LAUNCH = 3000  # the cycles that a second launch costs
 
 
 def cost(route: Route, device: Device, request: Mapping[str, Any]) -> float:
@@ -25,6 +28,23 @@ def cost(route: Route, device: Device, request: Mapping[str, Any]) -> float:
     block = rows + shape.n + warpgroups * (64 * shape.parts + shape.n) + 240 / shape.k_blocks / warpgroups
     contention = 0.3 * (rows + shape.n / shape.cluster) * clusters * shape.cluster / device.sm_count
     return ceil_div(request["k"], BLOCK) * (waves * block + contention) + waves * (200 + 0.1 * shape.m * shape.n)
+
+
+@functools.lru_cache(maxsize=4096)
+def leading_rows(route: Route, device: Device, m: int, n: int, k: int) -> int:
+    """The rows of a first launch, or 0 if one serves all.
+
+    The widest tile is the fastest, but its last wave may leave many SMs idle. Those rows then get a narrower one.
+    """
+    room, across = max(1, device.sm_count // WIDEST.cluster), ceil_div(n, WIDEST.n)
+    height = WIDEST.cluster * WIDEST.m
+    rows = ceil_div(m, height) * across // room * room // across * height
+    rivals = [each for each in ROUTES if each.admits == route.admits]
+
+    def least(count: int) -> float:
+        return min(cost(each, device, {"m": count, "n": n, "k": k, "groups": 1}) for each in rivals)
+
+    return rows if 0 < rows < m and least(rows) + least(m - rows) + _LAUNCH < least(m) else 0
 
 
 def arguments(route: Route, device: Device, product: Product) -> tuple[tuple[int, int, int], dict[str, Any]]:

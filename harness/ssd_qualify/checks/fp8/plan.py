@@ -84,6 +84,12 @@ def _races(scope: Scope) -> Cases:
     yield "", {"base": _product(scope, m=9, k=scope.route["tile"]["k"] * 20)}
 
 
+def _waves_large(scope: Scope) -> Cases:
+    """A call of several waves, which Hopper cuts into two launches, is within the bounds of float64."""
+    if scope.route["tile"]["n"] == 256 and scope.precision == "bf16":
+        yield "", {"base": _product(scope, m=4093, k=5120, n=2560), "variants": [{}, _EPILOGUES[0]]}
+
+
 def _long_sum(scope: Scope) -> Params:
     return _product(scope, k=8192 if scope.roomy else 256, whole_numbers=True, **_wide(scope))
 
@@ -160,6 +166,7 @@ CHECKS = {
         _scaled.sweep(_boundaries, _EVERY),
         _scaled.sweep(_options, _EVERY),
         _scaled.sweep(_races, "sanitizer"),
+        _scaled.sweep(_waves_large, "full"),
         _scaled(product.promotion, once(_long_sum), "full quick interpreter"),
         _scaled(product.codes, _codes, "full quick interpreter"),
         _scaled(product.groups, _groups, _EVERY),
