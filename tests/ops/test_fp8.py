@@ -150,10 +150,9 @@ REFUSED = {
     "b is torch.float8_e4m3fnuz.*gfx942": lambda given: {"b": given["b"].view(torch.float8_e4m3fnuz)},
     r"a has shape \(1, 4, 256\)": lambda given: {"a": given["a"][None]},
     r"a is \(4, 256\) and b is \(256, 136\)": lambda given: {"b": given["b"].T},
-    r"a_scale has shape \(2, 4\).* 4, 1 or 1 rows, and 2, 8 or 1 columns": lambda given: {
-        "a_scale": given["a_scale"].T
-    },
+    r"a_scale has shape \(2, 4\).* one of \(4, 2\), \(1, 2\), \(4, 8\)": lambda given: {"a_scale": given["a_scale"].T},
     r"b_scale has shape \(1, 2, 2\)": lambda given: {"b_scale": given["b_scale"][None]},
+    r"b_scale has shape \(1, 8\)": lambda given: {"b_scale": given["b_scale"].new_ones(1, 8)},
     r"b_scale has shape \(136,\)": lambda given: {"b_scale": given["b_scale"].new_ones(136)},
     "b_scale is torch.uint8.*view MX": lambda given: {"b_scale": given["b_scale"].byte()},
     "bias is torch.float32": lambda given: {"bias": given["b_scale"].new_ones(136)},

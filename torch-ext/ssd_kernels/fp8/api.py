@@ -52,8 +52,8 @@ def scaled_gemm(
 
     a, b:       (M, K) and (N, K), each float8_e4m3fn or float8_e5m2.
     a_scale, b_scale:
-                a scalar, or a matrix with a row for each 1, 128 or all rows, and a column for each 32, 128 or all
-                terms. They may be float32, bfloat16, float16 or float8_e8m0fnu.
+                a scalar, or of a shape that `quantize` gives for some block, with any strides. They may be float32,
+                bfloat16, float16 or float8_e8m0fnu.
     out_dtype:  that of the result, `bias`, `residual` and `out`. By default it is `out`'s, or else bfloat16.
 
     There is no gradient. To train, use `linear(..., precision="fp8")`.

@@ -17,6 +17,11 @@ FORMATS = {E4M3: "e4m3", E5M2: "e5m2"}
 BLOCKS = {"lines": (1, BLOCK), "squares": (BLOCK, BLOCK), "mx": (1, MX_BLOCK), "row": (1, 0), "tensor": (0, 0)}
 
 
+def scale_shape(shape: Sequence[int], block: str) -> tuple[int, ...]:
+    rows, terms = BLOCKS[block]
+    return *shape[:-2], ceil_div(shape[-2], rows) if rows else 1, ceil_div(shape[-1], terms) if terms else 1
+
+
 class Quantization(NamedTuple):
     x: torch.Tensor
     block: str  # a key of BLOCKS
@@ -28,11 +33,9 @@ class Quantization(NamedTuple):
 
     def scale_form(self) -> tuple[tuple[int, ...], torch.dtype]:
         """As the operator gives them."""
-        down, across = (
-            ceil_div(size, side) if side else 1 for size, side in zip(self.x.shape[-2:], BLOCKS[self.block])
-        )
+        *stack, down, across = scale_shape(self.x.shape, self.block)
         counts = (across, down) if self.is_scale_transposed() else (down, across)
-        return (*self.x.shape[:-2], *counts), E8M0 if self.block == "mx" else torch.float32
+        return (*stack, *counts), E8M0 if self.block == "mx" else torch.float32
 
 
 class Product(NamedTuple):

@@ -8,8 +8,7 @@ from torch.nn import functional
 from ..gemm import call as gemm
 from ..gemm.cpu import epilogue, group_sizes
 from ..gemm.operands import check_distinct
-from ..runtime.tensors import ceil_div
-from .call import BLOCKS, E8M0, Product, Quantization
+from .call import BLOCKS, E8M0, Product, Quantization, scale_shape
 from .routes import BLOCK, MX_BLOCK
 from .scales import checked_sharing, spread
 
@@ -20,7 +19,7 @@ def quantize(call: Quantization) -> list[torch.Tensor]:
     """It has the bits of quantize_kernel.py."""
     x, (*stack, rows, columns) = call.x.detach().float(), call.x.shape
     height, width = (side or max(size, 1) for side, size in zip(BLOCKS[call.block], (rows, columns)))
-    down, across = (ceil_div(size, side) if side else 1 for side, size in zip(BLOCKS[call.block], (rows, columns)))
+    down, across = scale_shape((rows, columns), call.block)
     padded = x.new_zeros((*stack, down * height, across * width))
     padded[..., :rows, :columns] = x
     blocks = padded.view(*stack, down, height, across, width)

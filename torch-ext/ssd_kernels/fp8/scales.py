@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..runtime.tensors import ceil_div
-from .routes import BLOCK, MX_BLOCK
+from .call import BLOCKS, scale_shape
 
 
 class Sharing(NamedTuple):
@@ -22,18 +22,9 @@ def sharing(values: Sequence[int], scales: Sequence[int]) -> Sharing | None:
     """Of tensors with these shapes, or None if they do not fit. Where two blocks would fit, they mean the same."""
     if len(scales) <= 1:
         return Sharing(0, 0) if not scales or scales[0] == 1 else None
-    if len(scales) != len(values) or (len(values) == 3 and scales[0] != values[0]):
-        return None
-    rows, terms = _side(values[-2], scales[-2], (1, BLOCK)), _side(values[-1], scales[-1], (BLOCK, MX_BLOCK))
-    return None if rows is None or terms is None else Sharing(rows, terms)
-
-
-def _side(size: int, count: int, sides: tuple[int, int]) -> int | None:
-    if count == 1:
-        return 0
-    for side in sides:
-        if count == ceil_div(size, side):
-            return side
+    for block, (rows, terms) in BLOCKS.items():
+        if tuple(scales) == scale_shape(values, block):
+            return Sharing(0 if scales[-2] == 1 else rows, 0 if scales[-1] == 1 else terms)
     return None
 
 

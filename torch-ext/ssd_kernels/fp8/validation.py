@@ -11,7 +11,6 @@ from ..gemm.validation import MAX_K, check_groups, checked_options
 from ..runtime.device import require_gpu
 from ..runtime.tensors import (
     DTYPE_NAMES,
-    ceil_div,
     check_dtype,
     check_float,
     check_rank,
@@ -19,8 +18,7 @@ from ..runtime.tensors import (
     check_tensor,
     checked_device,
 )
-from .call import BLOCKS, E8M0, FORMATS, Product, Projection, Quantization
-from .routes import BLOCK, MX_BLOCK
+from .call import BLOCKS, E8M0, FORMATS, Product, Projection, Quantization, scale_shape
 from .scales import sharing
 
 _FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -131,9 +129,8 @@ def _check_scale(name: str, values: torch.Tensor, scale: torch.Tensor) -> None:
             f"{name}_scale is {scale.dtype}, but must be float32, bfloat16, float16 or float8_e8m0fnu{advice}"
         )
     if sharing(values.shape, scale.shape) is None:
-        *stack, rows, terms = values.shape
+        shapes = ", ".join(dict.fromkeys(str(scale_shape(values.shape, block)) for block in BLOCKS))
         raise ValueError(
             f"{name}_scale has shape {tuple(scale.shape)}, but for {name} of {tuple(values.shape)} it must be a scalar "
-            f"or ({''.join(f'{size}, ' for size in stack)}rows, columns), with {rows}, {ceil_div(rows, BLOCK)} or 1 "
-            f"rows, and {ceil_div(terms, BLOCK)}, {ceil_div(terms, MX_BLOCK)} or 1 columns"
+            f"or one of {shapes}"
         )
