@@ -136,3 +136,20 @@ def test_a_refusal_names_its_cause(cpu, message):
     function, given = calls(cpu, CPU)[name]
     with pytest.raises((TypeError, ValueError), match=message):
         function(**{**given, **change(given)})
+
+
+@pytest.mark.parametrize("name", ("paged_decode", "paged_prefill", "paged_cache"))
+def test_out_may_not_be_x(cpu, name):
+    function, given = calls(cpu, CPU)[name]
+    with pytest.raises(ValueError, match=r"^out is x"):
+        function(**{**given, "out": given["x"]})
+
+
+@pytest.mark.slow
+def test_a_dependent_kernel_waits_before_it_reads_and_only_on_hopper(cpu):
+    route = next(route for route in cpu.paged.routes.ROUTES if route.source.dependent)
+    runtime = cpu.runtime
+    hopper, older = (
+        runtime.compiler.compile_triton(route, runtime.targets.TARGETS[n]).ptx for n in ("sm_90a", "sm_80")
+    )
+    assert hopper.index("griddepcontrol.wait") < hopper.index("ld.global") and "griddepcontrol" not in older

@@ -29,6 +29,8 @@ def checked_padding(slot: int | None) -> int:
 
 def result_like(x: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     if out is not None:
+        if out is x:
+            raise ValueError("out is x, but the kernels read x after they begin to write; give out memory of its own")
         return out
     check_tensor("x", x)
     return torch.empty(size=x.shape, dtype=x.dtype, device=x.device)

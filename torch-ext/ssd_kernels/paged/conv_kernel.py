@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ..conv import common_kernels as common
-from ..runtime.triton_math import code_at, given, narrow, widen
+from ..runtime.triton_math import await_inputs, code_at, given, narrow, widen
 from . import pieces_kernels as pieces
 from . import routes
 
@@ -99,8 +99,10 @@ def ssd_paged_conv_token(
     lists: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, pool: tl.tensor, padding: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, dim: tl.tensor, width: tl.tensor, flags: tl.tensor,
     state_len: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, USUAL: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A decode step of the USUAL layer, with no offsets, `accepted` or `has_state`. Its time is that of its code."""
+    await_inputs(DEPENDENT)
     channels, piece = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.program_id(1)
     slot = pieces.slot_at(slots, lists, pieces.SLOT_WORDS, piece * slots_row, piece >= 0, padding)
     live, circular = channels < dim, given(counts)

@@ -11,7 +11,7 @@ constant along the states. SINGLE leaves out offsets, `accepted` and the seed, a
 import triton
 import triton.language as tl
 
-from ..runtime.triton_math import LOG2_E, code_at, given, narrow, store_any, widen
+from ..runtime.triton_math import LOG2_E, await_inputs, code_at, given, narrow, store_any, widen
 from ..state_update import common_kernels as common
 from ..state_update.common_kernels import fetch, value_of
 from ..state_update.vec4_kernel import from_owners, to_owners
@@ -38,7 +38,9 @@ def ssd_paged_decode(
     D_head: tl.tensor, D_channel: tl.tensor, bias_head: tl.tensor, bias_channel: tl.tensor, seed_row: tl.tensor,
     group_factor: tl.tensor, dstate: tl.tensor, dim: tl.tensor, slot_columns: tl.tensor, team_bits: tl.tensor,
     flags: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr, STRIDED: tl.constexpr, SINGLE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(DEPENDENT)
     head, piece, lane = tl.program_id(1), tl.program_id(2), tl.arange(0, LANES)
     listed, entry, column = piece < sequences, piece * slots_row, piece * 0
     if not SINGLE and given(counts):

@@ -41,11 +41,13 @@ def _conv(dtype: str | None, single: bool = False) -> Route:
         views += items(name, Arg(name, tensor, 8 if dtype else 1), *strides)
     filter = Arg("weight", "*i64", 16) if dtype else Arg("weight", "*i16"), Arg("bias", "*i16", 16 if dtype else 1)
     constants = {"WIDTH": 4 if dtype else 8, "CHANNELS": 512 if dtype else 256, "USUAL": bool(dtype)}
+    if single:
+        constants["DEPENDENT"] = False
     return Route(
         name=f"paged.conv.{'token' if single else 'pieces'}.{dtype or 'wide'}",
         slots=(CONV,),
         admits={"dtype": dtype, "usual": True, **({"single": True} if single else {})} if dtype else {},
-        source=TritonSource("paged.conv_kernel", f"ssd_paged_{kernel}", constants),
+        source=TritonSource("paged.conv_kernel", f"ssd_paged_{kernel}", constants, dependent=single),
         args=(
             *views,
             Arg("out", tensor, 8 if dtype else 1),
@@ -64,7 +66,7 @@ def _decode(dtype: str | None, single: bool = False) -> Route:
     """With a dtype, it takes a state, B and C that lie in vectors, and an A that is constant along the states."""
     vector = 8 if dtype in ("bf16", "fp16") else 4
     address, stride = (16, vector) if dtype else (1, 1)
-    constants = {"LANES": LANES, "VECTOR": vector, "STRIDED": not dtype, "SINGLE": single}
+    constants = {"LANES": LANES, "VECTOR": vector, "STRIDED": not dtype, "SINGLE": single, "DEPENDENT": False}
 
     def strides(name: str, outer: str, axes: str, multiple_of: int = 1) -> tuple[Arg, ...]:
         first = _strides(name, outer, "i64", multiple_of)
@@ -74,7 +76,7 @@ def _decode(dtype: str | None, single: bool = False) -> Route:
         name=f"paged.decode.{'token' if single else 'pieces'}.{dtype or 'strided'}",
         slots=(DECODE,),
         admits={"dtype": dtype, "vectors": True, **({"single": True} if single else {})} if dtype else {},
-        source=TritonSource("paged.decode_kernel", "ssd_paged_decode", constants, LANES // 32),
+        source=TritonSource("paged.decode_kernel", "ssd_paged_decode", constants, LANES // 32, dependent=single),
         args=(
             Arg("state", f"*{dtype or 'i16'}", address),
             *args("B C", "*i16", address),

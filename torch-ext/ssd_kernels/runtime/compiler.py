@@ -33,9 +33,11 @@ def compile_triton(route: Route, target: Target) -> CodeObject:
         for index, argument in enumerate(route.args)
         if argument.multiple_of > 1
     }
-    is_cuda = target.backend == "cuda"
+    is_cuda, constants = target.backend == "cuda", dict(source.constants)
+    if route.is_dependent_on(target):
+        constants["DEPENDENT"] = True
     kernel = triton.compile(
-        ASTSource(function, signature, dict(source.constants), hints),
+        ASTSource(function, signature, constants, hints),
         target=GPUTarget("cuda" if is_cuda else "hip", int(target.arch) if is_cuda else target.arch, target.warp_size),
         # Without fusion, a multiply and an add round once only where the source says `tl.fma`.
         options={"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False},

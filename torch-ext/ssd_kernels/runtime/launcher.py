@@ -19,7 +19,7 @@ from .cuda import CudaFunction, require_driver
 from .device import Device
 from .hip import HipFunction
 from .interpreter import interpret
-from .route import CudaSource, Route
+from .route import Route
 from .targets import Target
 from .torch_compat import current_raw_stream
 
@@ -67,8 +67,7 @@ class Kernel:
         self.pack = abi.packer(code.layout, len(route.args)).pack
         self.function: CudaFunction | HipFunction
         if device.target.backend == "cuda":
-            dependent = isinstance(route.source, CudaSource) and route.source.dependent
-            self.function = CudaFunction(code, device.index, dependent)
+            self.function = CudaFunction(code, device.index, route.is_dependent_on(device.target))
         else:
             self.function = HipFunction(code, device.index)
 

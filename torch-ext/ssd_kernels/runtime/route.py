@@ -8,19 +8,24 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .abi import Arg, Field, binder
+from .targets import HOPPER, Target
 
 DTYPES = ("bf16", "fp16", "fp32")
 
 
 @dataclass(frozen=True)
 class TritonSource:
-    """`module` is relative to the package. `constants` are the kernel's trailing constexpr parameters."""
+    """`module` is relative to the package. `constants` are the kernel's trailing constexpr parameters.
+
+    A `dependent` kernel is like a CudaSource's, but only on Hopper, where its constant DEPENDENT is made true.
+    """
 
     module: str
     function: str
     constants: Mapping[str, Any] = field(default_factory=dict)
     warps: int = 4
     stages: int = 1
+    dependent: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,9 @@ class Route:
     def bind(self) -> Callable[..., tuple[Any, ...]]:
         """Takes the arguments by name, and returns their values as `launch` takes them."""
         return binder(self.name, self.args)
+
+    def is_dependent_on(self, target: Target) -> bool:
+        return self.source.dependent and target.name in HOPPER
 
     def declines(self, request: Mapping[str, Any]) -> str | None:
         """Why this route cannot take the request, or None if it can."""

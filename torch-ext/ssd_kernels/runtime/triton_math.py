@@ -52,6 +52,20 @@ def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, PRECISION: tl.conste
 
 
 @triton.jit
+def await_inputs(DEPENDENT: tl.constexpr) -> None:
+    """The first act of a dependent kernel. It waits for the kernel ahead, and then lets the next one be launched."""
+    if DEPENDENT:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;",
+            "=r,~{memory}",
+            [],
+            tl.int32,
+            False,
+            1,
+        )
+
+
+@triton.jit
 def program_id(first_program: tl.tensor) -> tl.tensor:
     """Along the first axis of a grid that is launched in slices.
 
