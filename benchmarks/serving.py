@@ -146,7 +146,8 @@ def measure(bundle: Path, workload: Batch | Prefill) -> Json:
     slots = torch.arange(1, count + 1, dtype=torch.int32, device=timing.DEVICE)
     length = BLOCK + 1 if isinstance(workload, Batch) else PREFILLED // count
     drawn = Scan(workload.name, count, length, HEADS, GROUPS).inputs(timing.DEVICE)
-    inputs = {name: drawn[name] for name in (*TOKENS, "A", "D", "dt_bias", "dt_softplus")}
+    inputs = {name: drawn[name] for name in (*TOKENS, "A", "dt_softplus")}
+    inputs.update(D=drawn["D"].bfloat16(), dt_bias=drawn["dt_bias"].bfloat16())  # as vLLM's layer keeps them
     if isinstance(workload, Prefill):
         return {"us": {name: _times(prefill_steps(k, inputs, slots, dtype), 1) for name, dtype in STATES.items()}}
     update, layers = partial(update_steps, k, workload, inputs, slots), workload.layers
