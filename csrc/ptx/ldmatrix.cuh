@@ -31,6 +31,11 @@ DEVICE void ldmatrix(Fragment& f, u32 smem_tile) {
 }
 
 // The x4 forms move 16 columns of a fragment, which is four pairs for each thread.
+DEVICE void ldmatrix_x4(u32* pairs, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(from) : "memory");
+}
+
 DEVICE void ldmatrix_x4_trans(u32* pairs, u32 from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(from) : "memory");

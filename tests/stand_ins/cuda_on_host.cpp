@@ -3,10 +3,10 @@
 #include <pthread.h>
 
 #include <cmath>
-#include <cstring>
 #include <thread>
-#include <tuple>
 #include <vector>
+
+#include "kernel_parameters.h"
 
 struct Index {
   unsigned x, y;
@@ -26,22 +26,6 @@ static pthread_barrier_t barrier;
 #define __fdividef(a, b) ((a) / (b))
 
 #include SOURCE
-
-// The kernel's own signature says where each parameter lies, so a route that declares others gets wrong results.
-template <typename T>
-static T take(const char* buffer, size_t& offset) {
-  offset += -offset % sizeof(T);
-  T value;
-  std::memcpy(&value, buffer + offset, sizeof(T));
-  offset += sizeof(T);
-  return value;
-}
-
-template <typename... Parameters>
-static void call(void (*kernel)(Parameters...), const char* buffer) {
-  size_t offset = 0;
-  std::apply(kernel, std::tuple<Parameters...>{take<Parameters>(buffer, offset)...});
-}
 
 extern "C" void launch(unsigned width, unsigned height, unsigned threads, const char* parameters) {
   gridDim = {width, height};

@@ -2,27 +2,12 @@
 // on 16 of their 64 columns. The bits are the same, because an element of a wgmma's result does not depend on the
 // instruction's width.
 #pragma once
-#include "stream/sm90/state.cuh"
-
-constexpr u32 STRIP_BYTES = STEP_TOKENS * 128;  // a strip is the first 16 rows of a shared-memory tile
-
-// Values and keys have a row for each token of the block. Queries and `mixed` have one for each new token.
-struct Stage {
-  static constexpr u32 KEYS_AT = SMEM_TILE_BYTES;
-  DEVICE u32 values() const { return shared_address(shared); }
-  DEVICE u32 keys(int n) const { return values() + KEYS_AT + n * SMEM_TILE_BYTES; }
-  DEVICE u32 queries(int n) const { return keys(STATE_TILES) + n * STRIP_BYTES; }
-  DEVICE u32 mixed() const { return queries(STATE_TILES); }
-  DEVICE Decays& decays() const {
-    return *reinterpret_cast<Decays*>(shared + (1 + STATE_TILES) * (SMEM_TILE_BYTES + STRIP_BYTES));
-  }
-  DEVICE u32 mark() const { return mixed() + STRIP_BYTES + sizeof(Decays); }
-};
-static_assert((1 + STATE_TILES) * (SMEM_TILE_BYTES + STRIP_BYTES) + sizeof(Decays) + 32 <= SHARED_BYTES,
-              "the route declares too little shared memory");
+#include "common/ssd_block.cuh"
+#include "stream/state.cuh"
 
 DEVICE int column_of(int element) { return column_of_pair(element / 2) + element % 2; }
 DEVICE int row_of(int element) { return row_of_pair(element / 2); }
+
 // Computes y[channel, new token], before D and the gate are applied. New token i is row `shift` + i of the block.
 // Tokens that lie outside the block get meaningless values, which the caller ignores.
 DEVICE void read_out(AccumulatorN16& y, RoundedState& state, int shift, bool steps_may_be_negative) {
@@ -70,4 +55,26 @@ DEVICE u16 finished(float y, u16 value, float skip, const u16* gate) {
   y = fmaf(unpack(value).x, skip, y);
   if (gate) y *= silu(unpack(*gate).x);
   return u16(with_positive_zeros(pack(y, y)));
+}
+
+// Stores the outputs of those of `count` new tokens that lie in the block.
+template <class Skip, class Gate, class Out>
+DEVICE void write_outputs(RoundedState& state, int shift, int count, int channels, bool steps_may_be_negative,
+                          Skip request_skip, Gate gate_of, Out out_of) {
+  const LazyLoad skips[2] = {request_skip(row_of_pair(0)), request_skip(row_of_pair(1))};
+  AccumulatorN16 y;
+  read_out(y, state, shift, steps_may_be_negative);
+  // This loop is not unrolled, because a decode step runs it once, with a cold instruction cache.
+  _Pragma("unroll 1") for (int e = 0; e < 4; ++e) {
+    const int i = e / 2 * 8 + column_of_pair(0) + e % 2, at = shift + i;
+    if (i >= count) break;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int p = row_of_pair(half), j = 2 * half;
+      if (u32(at) >= BLOCK || p >= channels) continue;
+      const u16 value = *reinterpret_cast<const u16*>(shared + swizzle_128b(at, p / 8) + p % 8 * 2);
+      const u16* const gate = gate_of(i, p);
+      const float sum = e == 0 ? y[j] : e == 1 ? y[j + 1] : e == 2 ? y[j + 4] : y[j + 5];
+      out_of(i)[p] = finished(sum, value, skips[half].value(), gate);
+    }
+  }
 }

@@ -1,5 +1,6 @@
 """Applies the checks to a route table, and runs one case."""
 
+import contextlib
 import importlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -48,6 +49,8 @@ def _named(routes: Sequence[Route], target: str, options: Options) -> list[Case]
             for label, params in check.cases(scope) if check.applies(scope) else ():
                 if options.suite == "sanitizer":
                     params = {**params, "sanitized": True}
+                if scope.is_twin and scope.route.get("agrees_with"):
+                    params = {**params, "forced_too": scope.route["agrees_with"]}
                 identity = ":".join(filter(None, (route, name, scope.precision, label)))
                 cases.append(Case(identity, route, name, params, check.exclusive))
     return cases
@@ -93,7 +96,8 @@ def _run(bundle: Any, case: Case, device: torch.device) -> Outcome:
     params = dict(case.params)
     trial = Trial(bundle, case, device, sanitized=params.pop("sanitized", False))
     status, message, coordinate = "pass", "", None
-    with bundle.record_launches() as launches:
+    partner = params.pop("forced_too", None)
+    with bundle.record_launches() as launches, bundle.force_route(partner) if partner else contextlib.nullcontext():
         try:
             _BY_NAME[case.check].run(trial, **params)
             trial.settle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..runtime.abi import Arg, args, attributes, flag_layout, strided
@@ -12,7 +13,8 @@ BLOCK = 64  # tokens a sweep takes in one step
 CHUNK = 256  # tokens between the states that the backward pass keeps
 BLOCK_P = 64  # channels of a head that the chunked backward kernels take in one step
 MAX_DSTATE = 256
-MAX_SEGMENTS = 8  # that Hopper's sweeps cut a sequence into, to keep idle SMs busy
+MAX_MMA_DSTATE = 128  # a wider state's tiles do not fit the mma.sync sweep's 99 KB of shared memory
+MAX_SEGMENTS = 8  # that the CUDA C++ sweeps cut a sequence into, to keep idle SMs busy
 
 # A token's decay is at least 2**this, which is 0 in float32. Sums of logarithms then keep their precision.
 MIN_LOG2_DECAY = -150.0
@@ -48,6 +50,12 @@ def cuda_source(folder: str, kernel: str, dtype: str, threads: int, shared: int,
     constants = {name: globals()[name] for name in _CUDA_CONSTANTS.split()}
     constants.update(defines, BF16=int(dtype == "bf16"), THREADS=threads, SHARED_BYTES=shared)
     return CudaSource(f"{folder}/sm90/{kernel}.cu", f"ssd_{kernel}_hopper", constants, threads, shared)
+
+
+def mma_source(folder: str, kernel: str, dtype: str, shared: int, defines: dict[str, Any]) -> CudaSource:
+    """Of the family that needs only mma.sync and cp.async."""
+    source = cuda_source(folder, kernel, dtype, 128, shared, defines)
+    return replace(source, file=f"{folder}/sm80/{kernel}.cu", function=f"ssd_{kernel}_mma")
 
 
 def _spans(slot: str, counts: str) -> Route:

@@ -52,6 +52,7 @@ class Route:
     targets:  where it can be selected.
     family:   the module of its operation that launches it: "portable", or one for a GPU generation, such as "sm90".
     twin_on:  where it is built only to be qualified in place of its own targets, and never selected.
+    agrees_with:  the route of another slot whose bits it gives. To force it as a twin, force that one too.
     tile:     the extents that one program covers, so that the harness can probe their edges.
     matrix_units:  it uses tensor cores on every target that has them. The audit holds it to that.
     scales_state:  it takes a float32 state beyond fp16's range. The harness holds it to that.
@@ -73,6 +74,7 @@ class Route:
     scales_state: bool = False
     max_registers: int = 256
     max_local_bytes: int = 0
+    agrees_with: str = ""
 
     @functools.cached_property
     def bind(self) -> Callable[..., tuple[Any, ...]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,45 +15,50 @@ from .problem import Problem, Sweep
 from .routes import TILES
 
 # Programs stride over the work, since only the GPU knows how many spans `seq_idx` marks.
-_PROGRAMS_PER_SM = 64
+PROGRAMS_PER_SM = 64
 
 
 def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
-    programs = min(items, problem.device.sm_count * _PROGRAMS_PER_SM)
+    programs = min(items, problem.device.sm_count * PROGRAMS_PER_SM)
     launch_sweep_on_planes(route, problem, sweep, programs, first_final, flags, sweep[:4])
 
 
-def launch_sweep_on_planes(
-    route: Route, problem: Problem, sweep: Sweep, programs: int, first_final: int, flags: int, operands: Sequence[Any]
-) -> None:
-    """For a kernel that reads the planes of decay_kernel.py, and has no registers for states in half precision.
-
-    `operands` are the values, keys, queries and gate, in the form that the kernel takes.
-    """
-    initial = sweep.readable_initial()
+@contextlib.contextmanager
+def float32_states(problem: Problem, sweep: Sweep, first_final: int) -> Iterator[dict[str, Any]]:
+    """The arguments for a kernel that has no registers for states in half precision. Launch it inside the block."""
+    initial, final, varlen = sweep.readable_initial(), sweep.final, sweep.varlen
     initial = None if initial is None else initial.float()
-    final, varlen = sweep.final, sweep.varlen
     last = final if varlen is None else problem.empty_states(problem.final_slots, torch.float32)
-    decays = problem.decays(BLOCK)
-    values = route.bind(
-        problem=problem, sweep=sweep, values=operands[0], keys=operands[1], queries=operands[2], gate=operands[3],
-        out=sweep.out, decays=decays, initial=initial, final=last, first_final=first_final * (last is final),
-        programs=programs, flags=flags,
-    )  # fmt: skip
-    problem.launch(route, programs, values)
+    yield {"initial": initial, "final": last, "first_final": first_final * (last is final)}
     if varlen is not None and last is not None:
         varlen.copy_(last)
         if final is not None:
             final.copy_(last[first_final:])
 
 
-def _launch_chunks(route: Route, problem: Problem, work: SimpleNamespace, programs: int) -> None:
+def launch_sweep_on_planes(
+    route: Route, problem: Problem, sweep: Sweep, programs: int, first_final: int, flags: int, operands: Sequence[Any]
+) -> None:
+    """For a kernel that reads the planes of decay_kernel.py.
+
+    `operands` are the values, keys, queries and gate, in the form that the kernel takes.
+    """
+    with float32_states(problem, sweep, first_final) as states:
+        decays = problem.decays(BLOCK)
+        values = route.bind(
+            problem=problem, sweep=sweep, values=operands[0], keys=operands[1], queries=operands[2], gate=operands[3],
+            out=sweep.out, decays=decays, programs=programs, flags=flags, **states,
+        )  # fmt: skip
+        problem.launch(route, programs, values)
+
+
+def launch_chunks(route: Route, problem: Problem, work: SimpleNamespace, programs: int) -> None:
     problem.launch(route, programs, route.bind(problem=problem, work=work, x=work.x, dy=work.dy, B=work.B, C=work.C))
 
 
 def launch_pairs(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
-    _launch_chunks(route, problem, work, chunks * (TILES * (TILES + 1) // 2))
+    launch_chunks(route, problem, work, chunks * (TILES * (TILES + 1) // 2))
 
 
 def launch_projections(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
-    _launch_chunks(route, problem, work, chunks * 2 * TILES)
+    launch_chunks(route, problem, work, chunks * 2 * TILES)

@@ -201,6 +201,52 @@ def _hopper_fp32_routes() -> Iterator[Route]:
     )
 
 
+def _mma(step: str, dtype: str, shared: int, defines: dict[str, Any], *, suffix: str = "", **route: Any) -> Route:
+    return Route(
+        name=f"scan.{step}.mma.{dtype}{suffix}",
+        admits={"dtype": dtype, **route.pop("admits", {})},
+        source=common.mma_source("scan", step, dtype, shared, defines),
+        targets=NVIDIA_BUT_HOPPER,
+        twin_on=HOPPER,
+        family="sm80",
+        matrix_units=True,
+        scales_state=dtype == "fp16",
+        **route,
+    )
+
+
+def _mma_routes() -> Iterator[Route]:
+    """They come before NVIDIA's Triton routes, which serve wider states, float32 and GPUs without prebuilt code."""
+    dstate, tile = common.MAX_MMA_DSTATE, {"tokens": CHUNK, "channels": BLOCK_P}
+    for dtype in ("bf16", "fp16"):
+        yield _mma(
+            *("sweep", dtype, (2 + 3 * dstate // 64) * SMEM_TILE + 11 * 1024),
+            defines={"DSTATE": dstate, "REVERSE": common.REVERSE},
+            suffix=f".n{dstate}",
+            slots=(FORWARD, STATES, REVERSED),
+            admits={"max_dstate": dstate},
+            args=(
+                *operands("values keys queries gate", dtype),
+                Arg("out", f"*{dtype}", 16),
+                *STEP_ARGS,
+                Arg("initial", "*fp32"),
+                *_sweep_args(dtype),
+                Arg("room", "i32"),
+            ),
+            tile={"tokens": BLOCK, "channels": BLOCK_P, "states": dstate},
+        )
+        inputs, stages = operands("x dy B C", dtype), 4
+        shared, arguments = stages * (2 * SMEM_TILE + 768) + 2048, (*inputs, *_pairs_args(dtype))
+        yield _mma("pairs", dtype, shared, {"STAGES": stages}, slots=(PAIRS,), args=arguments, tile=tile)
+        stages, d_scores = 3, _work("d_scores", f"*{dtype}", 16)
+        yield _mma(
+            *("projections", dtype, stages * (3 * SMEM_TILE + 1040), {"STAGES": stages}),
+            slots=(PROJECTIONS,),
+            args=(*inputs, *_boundary_args(dtype), *_SCALE_ARGS, *d_scores, *_projections_args(dtype)),
+            tile={**tile, "states": 64, "rows": 2 * BLOCK},
+        )
+
+
 class _Vendor(NamedTuple):
     """Targets that share tiles, and how they multiply each dtype."""
 
@@ -373,6 +419,7 @@ ROUTES = (
     *_hopper_routes(),
     *_hopper_fp32_routes(),
     *_hopper_elementwise(),
+    *_mma_routes(),
     *_portable_sweeps(),
     *_chunk_products(),
     *_elementwise(),

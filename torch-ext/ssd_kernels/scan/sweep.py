@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ..common.routes import REVERSE
 from ..runtime.tensors import ceil_div
-from . import portable, routes, sm90, sm90_fp32
+from . import portable, routes, sm80, sm90, sm90_fp32
 from .problem import Problem, Sweep
 
-FAMILIES = {"portable": portable, "sm90": sm90, "sm90_fp32": sm90_fp32}
+FAMILIES = {"portable": portable, "sm80": sm80, "sm90": sm90, "sm90_fp32": sm90_fp32}
 
 
 def run_sweep(problem: Problem, sweep: Sweep, slot: str = routes.FORWARD) -> None:

@@ -18,11 +18,11 @@ from ..runtime.tensors import DTYPE_NAMES, ceil_div, dense, dtype_code, padded, 
 from ..scan.problem import Problem, Sweep
 from ..scan.routes import FORWARD
 from ..scan.sweep import run_sweep
-from . import routes, sm90
+from . import routes
 from .call import Call
 from .pool import Sizes
+from .step import launch_step
 
-_FAMILIES = {"sm90": sm90}  # of the step. Other GPUs take the sweeps for every piece.
 _select = Selector(routes.ROUTES)
 _offers = functools.cache(_select.offers)
 
@@ -39,7 +39,7 @@ def advance(given: Call) -> torch.Tensor:
         if sweeping:  # first, so that no slot has changed if its workspace cannot be had
             call.sweep(shortest, longest)
         if step:
-            _FAMILIES[step.family].launch_step(step, call)
+            launch_step(step, call)
     return delivered(call.out, given.out, given.x.shape[3])
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..common.routes import BLOCK, SKIP_ARG, SMEM_TILE, STEP_ARGS, cuda_source, operands
+from ..common.routes import BLOCK, MAX_MMA_DSTATE, SKIP_ARG, SMEM_TILE, STEP_ARGS, cuda_source, mma_source, operands
 from ..runtime.abi import FIRST_PROGRAM, Arg, args, attributes
-from ..runtime.route import Route, TritonSource
-from ..runtime.targets import EVERYWHERE, HOPPER
+from ..runtime.route import CudaSource, Route, TritonSource
+from ..runtime.targets import EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER
 
 STEP, PLAN, GATHER, SCATTER = (f"stream.{step}" for step in ("step", "plan", "gather", "scatter"))
 
@@ -80,6 +80,22 @@ def _step(dtype: str, dstate: int) -> Route:
     )
 
 
+def _mma_step(dtype: str) -> Route:
+    """It has the arguments and the pool of Hopper's."""
+    hopper = _step(dtype, MAX_MMA_DSTATE)
+    assert isinstance(hopper.source, CudaSource)
+    defines = {name: value for name, value in hopper.source.defines.items() if name != "MODE"}
+    return replace(
+        hopper,
+        name=f"stream.step.mma.{dtype}.n{MAX_MMA_DSTATE}",
+        source=mma_source("stream", "step", dtype, hopper.source.shared + 512, defines),  # its decays are larger
+        targets=NVIDIA_BUT_HOPPER,
+        twin_on=HOPPER,
+        family="sm80",
+        agrees_with=f"scan.sweep.mma.{dtype}.n{MAX_MMA_DSTATE}",
+    )
+
+
 def _portable(slot: str, constants: dict[str, int], *arguments: Arg) -> Route:
     step = slot.partition(".")[2]
     module = "plan_kernel" if slot == PLAN else "copy_kernels"
@@ -106,6 +122,7 @@ _COPY_ARGS = (
 
 ROUTES = (
     *(_step(dtype, dstate) for dtype in ("bf16", "fp16") for dstate in (64, 128, 256)),
+    *map(_mma_step, ("bf16", "fp16")),
     _portable(
         PLAN,
         {"TILE": 256},

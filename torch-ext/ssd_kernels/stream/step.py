@@ -1,4 +1,4 @@
-"""The exact decode step on Hopper: a thread block for each piece and each 64 channels of a head."""
+"""Launches the exact decode step, of either family: a thread block for each piece and each 64 channels of a head."""
 
 from __future__ import annotations
 

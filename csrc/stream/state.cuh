@@ -1,7 +1,29 @@
-// A slot's state in step.cu. A token's output uses the state only after rounding it to 16 bits, and the state changes
+// A slot's state in step.cuh. A token's output uses the state only after rounding it to 16 bits, and the state changes
 // once in 64 tokens. So the pool also keeps the rounded state, and most steps read that alone, which is half the bytes.
+//
+// The family's `Decays` must be declared before this header.
 #pragma once
-#include "common/ssd_block.cuh"
+#include "common/ssd_state.cuh"
+
+// A barrier that also orders what the family's matrix instructions read from shared memory.
+DEVICE void sync_tiles();
+
+constexpr u32 STRIP_BYTES = STEP_TOKENS * 128;  // a strip is the first 16 rows of a shared-memory tile
+
+// Values and keys have a row for each token of the block. Queries and `mixed` have one for each new token.
+struct Stage {
+  static constexpr u32 KEYS_AT = SMEM_TILE_BYTES;
+  DEVICE u32 values() const { return shared_address(shared); }
+  DEVICE u32 keys(int n) const { return values() + KEYS_AT + n * SMEM_TILE_BYTES; }
+  DEVICE u32 queries(int n) const { return keys(STATE_TILES) + n * STRIP_BYTES; }
+  DEVICE u32 mixed() const { return queries(STATE_TILES); }
+  DEVICE Decays& decays() const {
+    return *reinterpret_cast<Decays*>(shared + (1 + STATE_TILES) * (SMEM_TILE_BYTES + STRIP_BYTES));
+  }
+  DEVICE u32 mark() const { return mixed() + STRIP_BYTES + sizeof(Decays); }
+};
+static_assert((1 + STATE_TILES) * (SMEM_TILE_BYTES + STRIP_BYTES) + sizeof(Decays) + 32 <= SHARED_BYTES,
+              "the route declares too little shared memory");
 
 // A P block's float32 state in memory. Only the first `depth` columns of the first `channels` rows exist.
 struct StoredState {
@@ -32,7 +54,7 @@ struct StoredState {
   }
 };
 
-// The state as wgmma's A operand. Memory holds it in the order of the registers, so every access is a whole vector.
+// The state as an operand of the tensor cores. Memory holds it in the order of the registers, so every access is a whole vector.
 struct RoundedState {
   Fragment tiles[STATE_TILES] = {};
   float scales[2] = {1.f, 1.f};  // those of RowScales, which only fp16 has
@@ -51,7 +73,7 @@ struct RoundedState {
         Fragment f;
         make(tile, n);
         round_tile(f, tile);
-        sync_block();  // no warp still reads what lay in the spare tile
+        sync_tiles();  // no warp still reads what lay in the spare tile
         UNROLL for (int k = 0; k < 4; ++k) *parked(n, k) = {f[4 * k], f[4 * k + 1], f[4 * k + 2], f[4 * k + 3]};
       }
       UNROLL for (int i = 0; i < 4 * STATE_TILES; ++i) {

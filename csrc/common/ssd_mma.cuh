@@ -1,0 +1,119 @@
+// A block of 64 tokens with mma.sync. scan/sm80/sweep.cu has the equations. The stream step does all its arithmetic
+// with these functions too, because it must give the same bits.
+#pragma once
+#include "common/mma_tiles.cuh"
+#include "common/ssd_state.cuh"
+
+// ---- Decays
+
+struct alignas(8) Term { float sum, factor; };
+
+// For tokens j ≤ i, mix[i, j] is 2^(as_later[i].sum - as_earlier[j].sum) times both factors.
+struct alignas(16) Decays {
+  Term as_later[BLOCK], as_earlier[BLOCK];
+  float read[BLOCK], write[BLOCK];
+  DEVICE float of_block(bool reverse) const { return *(reverse ? write : read + BLOCK - 1); }
+};
+
+// One warp computes a block's decays. Each lane takes tokens 2·lane and 2·lane + 1. `live` tokens of the block exist.
+struct LaneInputs { float dt[2], A; int live; };  // `dt` includes the bias
+
+// In reverse, the lanes have the tokens last to first, so the live ones come last. A token's own decay then follows it,
+// and its step size weighs what it reads.
+template <class Steps>
+DEVICE void store_decays(Decays& to, const Steps& p, const LaneInputs& inputs, bool reverse = false) {
+  const int lane = lane_index();
+  const float rate = max_nan(inputs.A, float(MIN_RATE)) * LOG2_E;
+  float step[2] = {inputs.dt[0], inputs.dt[1]}, own[2];
+  if (p.flags & SOFTPLUS) step[0] = softplus(step[0]), step[1] = softplus(step[1]);
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const bool exists = ((2 * lane + i) ^ (reverse ? BLOCK - 1 : 0)) < inputs.live;
+    step[i] = exists ? min_nan(max_nan(step[i], p.dt_min), p.dt_max) : 0.f;
+    own[i] = max_nan(step[i] * rate, float(MIN_LOG2_DECAY));
+  }
+  // Each running sum is built from earlier tokens alone, so later ones cannot change its bits.
+  float through = own[0] + own[1];
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_up_sync(~0u, through, distance);
+    if (lane >= distance) through += earlier;
+  }
+  const float neighbour = __shfl_up_sync(~0u, through, 1), total = __shfl_sync(~0u, through, 31);
+  const float before = lane ? neighbour : 0.f, between = before + own[0];
+  const float sums[2] = {reverse ? before : between, reverse ? between : through};
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const float reading = reverse ? step[i] : 1.f, writing = reverse ? 1.f : step[i];
+    const int token = 2 * lane + i;
+    to.as_later[token] = {sums[i], reading}, to.as_earlier[token] = {sums[i], writing};
+    to.read[token] = reading * exp2_fast(sums[i]), to.write[token] = writing * exp2_fast(total - sums[i]);
+  }
+}
+
+// ---- The output. A warp has 16 channels of it, as the columns of squares whose rows are tokens.
+
+// A packed pair of `mixed`, for token `later` and tokens `earlier` and the next. Entries past the diagonal may be Inf
+// or NaN, so they are masked, not multiplied.
+DEVICE u32 mix_pair(const float* scores, const Decays& decays, int later, int earlier) {
+  const Term row = decays.as_later[later];
+  const float4 columns = *reinterpret_cast<const float4*>(decays.as_earlier + earlier);
+  const float first = scores[0] * (exp2_fast(row.sum - columns.x) * (row.factor * columns.y));
+  const float second = scores[1] * (exp2_fast(row.sum - columns.z) * (row.factor * columns.w));
+  return pack(earlier <= later ? first : 0.f, earlier < later ? second : 0.f);
+}
+
+// y += queries · stateᵀ for 16 states. A square of the rounded state is already its own transpose's right operand.
+DEVICE void read_state(float* y, const u32* queries, const u32* rounded) {
+  const u32 right[4] = {rounded[0], rounded[2], rounded[1], rounded[3]};
+  multiply_square(y, queries, right);
+}
+
+// The four channels that a thread has of the output, and which of them an element of a square belongs to.
+DEVICE int output_channel(int i) { return 16 * warp_in_warpgroup() + column_of_pair(i & 2) + i % 2; }
+DEVICE constexpr int channel_of(int element) { return element / 4 * 2 + element % 2; }
+
+// fp16's RowScales, moved from the state's rows to the output's columns.
+struct ChannelScales {
+  float of[4];
+  DEVICE ChannelScales(float upper, float lower) {
+    if (!BF16) UNROLL for (int i = 0; i < 4; ++i)
+      of[i] = __shfl_sync(~0u, i / 2 ? lower : upper, 4 * (column_of_pair(0) + i % 2));
+  }
+};
+
+// Turns a square of queries · stateᵀ into the state's share of the output. `upper` and `lower` are its rows' `read`.
+DEVICE void weigh_reading(float* y, float upper, float lower, const ChannelScales& scales) {
+  UNROLL for (int e = 0; e < 8; ++e) {
+    y[e] *= e / 2 % 2 ? lower : upper;
+    if (!BF16) y[e] *= scales.of[channel_of(e)];
+  }
+}
+
+DEVICE void add_skip(float* pair, u32 values, const float* skip) {
+  pair[0] = fmaf(unpack(values).x, skip[0], pair[0]), pair[1] = fmaf(unpack(values).y, skip[1], pair[1]);
+}
+
+DEVICE void apply_gate(float* pair, u32 gate) { pair[0] *= silu(unpack(gate).x), pair[1] *= silu(unpack(gate).y); }
+
+// The sign of a zero could otherwise depend on later tokens, through their masked products. Before Hopper, bf16 pairs
+// have an fma but no add.
+DEVICE u32 round_output(const float* pair) { return fma_x2(pack(pair[0], pair[1]), pack(1.f, 1.f), 0); }
+
+// ---- The state
+
+// Gives a square of valuesᵀ ∘ write as a left operand. `values` is square k of the warp's channels, as a right one.
+DEVICE void weigh(u32* written, const u32* values, const Decays& decays, int k) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const float2 value = unpack(values[i % 2 * 2 + i / 2]), write = pair_at(decays.write + 16 * k, i);
+    written[i] = pack(value.x * write.x, value.y * write.y);
+  }
+}
+
+// tile = decay · tile + written · keys
+DEVICE void write_state(Accumulator& tile, float decay, const Fragment& written, u32 keys) {
+  UNROLL for (int i = 0; i < 32; ++i) tile[i] *= decay;
+  UNROLL for (int k = 0; k < 4; ++k)
+    UNROLL for (int n = 0; n < 4; ++n) {
+      u32 right[4];
+      load_right(right, keys, k, n);
+      multiply_square(tile + 8 * n, written + 4 * k, right);
+    }
+}

@@ -1,0 +1,78 @@
+// The arguments of sweep.cu, and its unit of work.
+#pragma once
+#include "common/ssd_mma.cuh"
+#include "scan/sm80/shape.cuh"
+
+struct Problem : Shape {
+  Operand values, keys, queries, gate;
+  u16* out;
+  const void *dt, *A, *bias, *D;
+  i64 dt_row, dt_token, dt_head;
+  float dt_min, dt_max;
+  const float* initial;
+  float* final;
+  u16* checkpoints;
+  float* row_scales;
+  i64 gap;  // elements between one slot of states and the next
+  int first_final, flags;
+
+  DEVICE bool reverse() const { return flags & REVERSE; }
+  DEVICE int flip() const { return reverse() ? BLOCK - 1 : 0; }  // token i of a block is row i ^ flip() of its tiles
+};
+
+// Returns a value that all lanes share. The compiler then knows so, and can keep it in a uniform register.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// A visit that only advances the state takes about 0.4 of the time of one with output. Segments then finish together
+// if each is 0.6 times as long as the one before it.
+constexpr float LOG2_SEGMENT_RATIO = -0.74f;
+
+// A segment of a chain, which is the walk of one head's P block along one span. A visit handles one block of tokens.
+// Visits [first_output, visits) have output, and those before them only advance the state.
+struct Item {
+  int row, start, count;  // the span's row of the batch, its place in that row, and its tokens
+  int head, group, channel, first_output, visits;
+  int source, sink;  // the slots of the states that it begins and ends with, or -1
+
+  DEVICE Item(const Problem& p, u32 index, u32 chain, int segment, int segments) {
+    const Span span = read_span(p.spans, index, p.length);
+    row = u32(span.start) / max(p.length, 1), start = span.start - row * p.length, count = span.end - span.start;
+    head = chain / p.p_blocks(), channel = (chain - head * p.p_blocks()) * BLOCK_P, group = u32(head) / p.sharers();
+    source = p.reverse() ? span.final_slot : span.initial_slot;
+    sink = segment + 1 < segments ? -1 : p.reverse() ? span.initial_slot : span.final_slot;
+    const auto share = [](int first_ones) { return 1.f - exp2_fast(LOG2_SEGMENT_RATIO * first_ones); };
+    const auto cut = [&](int at) {
+      return at == segments ? blocks() : int(blocks() * share(at) * reciprocal_fast(share(segments)));
+    };
+    first_output = segment ? cut(segment) : 0, visits = cut(segment + 1);
+    if (first_output == visits && sink < 0) visits = 0;
+    if (!p.out) first_output = visits = max(count - 1, 0) / CHUNK * (CHUNK / BLOCK);  // up to the last checkpoint
+    row = uniform(row), start = uniform(start), count = uniform(count), head = uniform(head), sink = uniform(sink);
+    channel = uniform(channel), first_output = uniform(first_output), visits = uniform(visits);
+  }
+
+  DEVICE int blocks() const { return u32(count + BLOCK - 1) / BLOCK; }
+  DEVICE bool has_output(int visit) const { return visit >= first_output && visit < visits; }
+
+  // The first token of a visit's block, counted within the span.
+  DEVICE int first_of(const Problem& p, int visit) const { return BLOCK * (p.reverse() ? blocks() - 1 - visit : visit); }
+};
+
+// Shared memory. Values and keys have two buffers, which visits take in turn. Queries are read only early in a visit,
+// so one buffer is enough. A block's output takes the place of its values.
+struct Buffers {
+  static constexpr u32 SQUARES = 10, DECAY_BLOCKS = THREADS / 32;  // `mixed` has no squares above its diagonal
+  static constexpr u32 MIXED_AT = (2 + 3 * STATE_TILES) * SMEM_TILE_BYTES, DECAYS_AT = MIXED_AT + SQUARES * 512;
+  static_assert(DECAYS_AT + DECAY_BLOCKS * sizeof(Decays) <= SHARED_BYTES, "the route has too little shared memory");
+
+  DEVICE static u32 values_at(int visit) { return (visit & 1) * (1 + STATE_TILES) * SMEM_TILE_BYTES; }
+  DEVICE static u32 values(int visit) { return shared_address(shared) + values_at(visit); }
+  DEVICE static u32 keys(int visit, int n) { return values(visit) + (1 + n) * SMEM_TILE_BYTES; }
+  DEVICE static u32 queries(int n) { return keys(1, STATE_TILES + n); }
+  DEVICE static Decays& decays(u32 visit) { return reinterpret_cast<Decays*>(shared + DECAYS_AT)[visit % DECAY_BLOCKS]; }
+
+  // This lane's four words of a square, in the order of its registers.
+  DEVICE static uint4* mixed(int row, int column) {
+    return reinterpret_cast<uint4*>(shared + MIXED_AT) + 32 * (row * (row + 1) / 2 + column) + lane_index();
+  }
+};

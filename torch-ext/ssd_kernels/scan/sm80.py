@@ -1,0 +1,33 @@
+"""The scan's mma.sync kernels, for NVIDIA GPUs other than Hopper. They read operands through addresses and strides."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+
+from ..common.routes import CHUNK, MAX_SEGMENTS
+from ..runtime.launcher import MAX_PROGRAMS
+from ..runtime.route import Route
+from .portable import PROGRAMS_PER_SM, float32_states, launch_chunks, launch_pairs
+from .problem import Problem, Sweep
+
+__all__ = ["launch_pairs", "launch_projections", "launch_sweep"]
+
+
+def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
+    """SMs that would be idle take later segments of the sequences, whose first states they compute again."""
+    if items > MAX_PROGRAMS:
+        raise ValueError(f"the call may have {items} sequences·heads·⌈headdim/64⌉, above {MAX_PROGRAMS}; split it")
+    sms = problem.device.sm_count
+    with float32_states(problem, sweep, first_final) as states:
+        in_place = states["initial"] is not None and states["initial"] is states["final"]
+        room = 0 if in_place or sweep.out is None or problem.length <= CHUNK else sms
+        programs = max(min(items, sms * PROGRAMS_PER_SM), min(items * MAX_SEGMENTS, room))
+        values = route.bind(
+            problem=problem, sweep=sweep, values=sweep.values, keys=sweep.keys, queries=sweep.queries, gate=sweep.gate,
+            out=sweep.out, programs=programs, flags=flags, room=room, **states,
+        )  # fmt: skip
+        problem.launch(route, programs, values)
+
+
+def launch_projections(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
+    launch_chunks(route, problem, work, chunks * 2 * (CHUNK // route.tile["rows"]))
