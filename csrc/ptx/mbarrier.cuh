@@ -40,6 +40,10 @@ DEVICE void sync_block_but(int warp) {
 // For a kernel that uses neither TMA nor wgmma.
 DEVICE void sync_block_unfenced() { __syncthreads(); }
 
+// The same for COUNT of its threads, which may wait at different places in the code. `name` is from 1 to 15.
+template <int COUNT>
+DEVICE void sync_threads_unfenced(int name) { asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(COUNT) : "memory"); }
+
 // Orders a warpgroup's accesses to a buffer that neither TMA nor wgmma touches. `name` is from 1 to 15, and differs
 // between warpgroups.
 DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }

@@ -23,6 +23,11 @@ DEVICE void st_shared_v2(u32 to, float x, float y) {
 
 DEVICE void st_shared_zero_v4(u32 to) { asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory"); }
 
+// The compiler sometimes splits a plain store of a uint4 into four.
+DEVICE void st_global_v4(void* to, uint4 v) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
 DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 DEVICE float2 ld_shared_v2(u32 from) {

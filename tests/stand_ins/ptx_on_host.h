@@ -18,12 +18,11 @@ template <class A, class B> static auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> static auto max(A a, B b) { return a < b ? b : a; }
 template <class T> static T __ldg(const T* from) { return *from; }
 template <class T> static T __ldcs(const T* from) { return *from; }
-template <class T> static void __stcg(T* to, T value) { *to = value; }
 static float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 static unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
 static size_t __cvta_generic_to_shared(const void* at) { return static_cast<const unsigned char*>(at) - shared; }
 
-static void __syncthreads() { pause_at(AT_BARRIER); }
+static void __syncthreads() { wait_at(0, THREADS); }
 static void __syncwarp() { meet(0); }
 template <class T> static T __shfl_sync(unsigned, T value, unsigned lane) { return meet(value)[lane % 32]; }
 template <class T> static T __shfl_xor_sync(unsigned, T value, int by) { return meet(value)[threadIdx.x % 32 ^ by]; }
@@ -53,6 +52,7 @@ static unsigned char* in_shared(Word address, unsigned size) {
   return shared + address;
 }
 
+static void bar_sync(unsigned name, unsigned count) { wait_at(name, count); }
 static float flushed(float value) { return std::fabs(value) < 0x1p-126f ? 0.f * value : value; }
 static void ex2_approx_ftz_f32(float& d, float a) { d = flushed(std::exp2(a)); }
 static void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1.f / a); }
@@ -83,6 +83,7 @@ static void ld_global_cs_v4_u32(Word& x, Word& y, Word& z, Word& w, const void* 
   const uint4 words = *static_cast<const uint4*>(from);
   x = words.x, y = words.y, z = words.z, w = words.w;
 }
+static void st_global_v4_u32(void* to, Word x, Word y, Word z, Word w) { *static_cast<uint4*>(to) = {x, y, z, w}; }
 static void ld_shared_v4_u32(Word& x, Word& y, Word& z, Word& w, Word from) {
   ld_global_cs_v4_u32(x, y, z, w, in_shared(from, 16));
 }

@@ -7,6 +7,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
@@ -31,7 +32,7 @@ struct Copy { unsigned char *to, bytes[16]; unsigned size; };
 static struct Thread {
   jmp_buf resume;
   Stop stop;
-  unsigned meetings;
+  unsigned meetings, barrier, awaited;  // the last two are its barrier's name and number of threads
   std::deque<std::vector<Copy>> copies;  // the last group is still open
   alignas(16) char stack[1 << 16];
 } threads[THREADS];
@@ -42,6 +43,11 @@ static Thread& self() { return threads[threadIdx.x]; }
 __attribute__((noinline)) static void pause_at(Stop stop) {
   self().stop = stop;
   if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
+}
+
+static void wait_at(unsigned barrier, unsigned awaited) {
+  self().barrier = barrier, self().awaited = awaited;
+  pause_at(AT_BARRIER);
 }
 
 // Returns what each lane of the warp gave. A lane can be one meeting ahead of another, so there are two tables.
@@ -90,12 +96,22 @@ static Stop run_warp(unsigned warp, bool backwards) {
 static void run_block(bool backwards) {
   std::memset(shared, 0xff, sizeof(shared));
   for (Thread& thread : threads) thread.copies.assign(1, {}), thread.meetings = 0;
-  for (constexpr unsigned WARPS = THREADS / 32;;) {
-    unsigned ended = 0;
-    for (unsigned warp = 0; warp < WARPS; ++warp)
-      ended += run_warp(backwards ? WARPS - 1 - warp : warp, backwards) == ENDED;
-    if (ended == WARPS) return;
-    if (ended) fail("a warp has ended while another waits at a barrier");
+  constexpr unsigned WARPS = THREADS / 32;
+  bool is_ready[WARPS];
+  std::fill_n(is_ready, WARPS, true);
+  for (unsigned turn = 0, ended = 0; ended < WARPS; ++turn) {
+    if (turn == WARPS) fail("the warps are deadlocked");
+    const unsigned warp = backwards ? WARPS - 1 - turn : turn;
+    if (!is_ready[warp]) continue;
+    is_ready[warp] = false, turn = -1;
+    ended += run_warp(warp, backwards) == ENDED;
+    const Thread& last = threads[32 * warp];
+    const auto waits = [&](unsigned other) {
+      return !is_ready[other] && threads[32 * other].stop == AT_BARRIER && threads[32 * other].barrier == last.barrier;
+    };
+    unsigned arrived = 0;
+    for (unsigned other = 0; other < WARPS; ++other) arrived += 32 * waits(other);
+    for (unsigned other = 0; arrived == last.awaited && other < WARPS; ++other) is_ready[other] |= waits(other);
   }
 }
 

@@ -20,9 +20,6 @@ struct Problem : Shape {
   DEVICE int flip() const { return reverse() ? BLOCK - 1 : 0; }  // token i of a block is row i ^ flip() of its tiles
 };
 
-// Returns a value that all lanes share. The compiler then knows so, and can keep it in a uniform register.
-DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
 // A visit that only advances the state takes about 0.4 of the time of one with output. Segments then finish together
 // if each is 0.6 times as long as the one before it.
 constexpr float LOG2_SEGMENT_RATIO = -0.74f;
@@ -47,8 +44,6 @@ struct Item {
     first_output = segment ? cut(segment) : 0, visits = cut(segment + 1);
     if (first_output == visits && sink < 0) visits = 0;
     if (!p.out) first_output = visits = max(count - 1, 0) / CHUNK * (CHUNK / BLOCK);  // up to the last checkpoint
-    row = uniform(row), start = uniform(start), count = uniform(count), head = uniform(head), sink = uniform(sink);
-    channel = uniform(channel), first_output = uniform(first_output), visits = uniform(visits);
   }
 
   DEVICE int blocks() const { return u32(count + BLOCK - 1) / BLOCK; }
@@ -58,18 +53,29 @@ struct Item {
   DEVICE int first_of(const Problem& p, int visit) const { return BLOCK * (p.reverse() ? blocks() - 1 - visit : visit); }
 };
 
-// Shared memory. Values and keys have two buffers, which visits take in turn. Queries are read only early in a visit,
-// so one buffer is enough. A block's output takes the place of its values.
+// The consumers are the first four warps.
+enum Warp { VALUES_WARP = 4, DECAYS_WARP };
+static_assert(THREADS == 32 * (DECAYS_WARP + 1), "the route declares other warps");
+
+// Every warp calls this before each visit, and after the last. The visit's tiles and decays are then in shared memory,
+// and the consumers have finished the one before it.
+DEVICE void begin_visit() { sync_threads_unfenced<THREADS>(1); }
+
+// All but VALUES_WARP call this once in a visit with output. `mixed` is then whole, and the queries' tiles are free.
+DEVICE void finish_reading() { sync_threads_unfenced<THREADS - 32>(2); }
+
+// Shared memory. Values, keys and decays have two buffers, which visits take in turn. Queries are read only early in a
+// visit, so one is enough. A block's output takes the place of its values.
 struct Buffers {
-  static constexpr u32 SQUARES = 10, DECAY_BLOCKS = THREADS / 32;  // `mixed` has no squares above its diagonal
+  static constexpr u32 SQUARES = 10;  // `mixed` has none above its diagonal
   static constexpr u32 MIXED_AT = (2 + 3 * STATE_TILES) * SMEM_TILE_BYTES, DECAYS_AT = MIXED_AT + SQUARES * 512;
-  static_assert(DECAYS_AT + DECAY_BLOCKS * sizeof(Decays) <= SHARED_BYTES, "the route has too little shared memory");
+  static_assert(DECAYS_AT + 2 * sizeof(Decays) <= SHARED_BYTES, "the route declares too little shared memory");
 
   DEVICE static u32 values_at(int visit) { return (visit & 1) * (1 + STATE_TILES) * SMEM_TILE_BYTES; }
   DEVICE static u32 values(int visit) { return shared_address(shared) + values_at(visit); }
   DEVICE static u32 keys(int visit, int n) { return values(visit) + (1 + n) * SMEM_TILE_BYTES; }
   DEVICE static u32 queries(int n) { return keys(1, STATE_TILES + n); }
-  DEVICE static Decays& decays(u32 visit) { return reinterpret_cast<Decays*>(shared + DECAYS_AT)[visit % DECAY_BLOCKS]; }
+  DEVICE static Decays& decays(int visit) { return reinterpret_cast<Decays*>(shared + DECAYS_AT)[visit & 1]; }
 
   // This lane's four words of a square, in the order of its registers.
   DEVICE static uint4* mixed(int row, int column) {

@@ -119,6 +119,6 @@ def test_the_step_gives_the_bits_of_the_sweep(k, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["sync_block_unfenced();\n    }\n    copies.request_queries"])
-def test_the_stand_in_shows_a_missing_barrier(k, fault):
+def test_the_stand_in_shows_a_missing_wait(k):
+    fault = "cp_async_wait<0>();\n    begin_visit();\n  }\n}\n__device__ __forceinline__ void prefetch("
     assert outcome(k, sweep("bf16"), "scan.lengths", fault, base=sizes("bf16"), variants=[{}]).status == "fail"

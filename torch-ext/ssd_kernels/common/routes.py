@@ -52,9 +52,9 @@ def cuda_source(folder: str, kernel: str, dtype: str, threads: int, shared: int,
     return CudaSource(f"{folder}/sm90/{kernel}.cu", f"ssd_{kernel}_hopper", constants, threads, shared)
 
 
-def mma_source(folder: str, kernel: str, dtype: str, shared: int, defines: dict[str, Any]) -> CudaSource:
+def mma_source(folder: str, kernel: str, dtype: str, threads: int, shared: int, defines: dict[str, Any]) -> CudaSource:
     """Of the family that needs only mma.sync and cp.async."""
-    source = cuda_source(folder, kernel, dtype, 128, shared, defines)
+    source = cuda_source(folder, kernel, dtype, threads, shared, defines)
     return replace(source, file=f"{folder}/sm80/{kernel}.cu", function=f"ssd_{kernel}_mma")
 
 

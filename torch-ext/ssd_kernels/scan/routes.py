@@ -201,11 +201,11 @@ def _hopper_fp32_routes() -> Iterator[Route]:
     )
 
 
-def _mma(step: str, dtype: str, shared: int, defines: dict[str, Any], *, suffix: str = "", **route: Any) -> Route:
+def _mma(step: str, dtype: str, shared: int, defines: dict[str, Any], *, suffix: str = "", threads: int = 128, **route: Any) -> Route:
     return Route(
         name=f"scan.{step}.mma.{dtype}{suffix}",
         admits={"dtype": dtype, **route.pop("admits", {})},
-        source=common.mma_source("scan", step, dtype, shared, defines),
+        source=common.mma_source("scan", step, dtype, threads, shared, defines),
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",
@@ -220,7 +220,8 @@ def _mma_routes() -> Iterator[Route]:
     dstate, tile = common.MAX_MMA_DSTATE, {"tokens": CHUNK, "channels": BLOCK_P}
     for dtype in ("bf16", "fp16"):
         yield _mma(
-            *("sweep", dtype, (2 + 3 * dstate // 64) * SMEM_TILE + 11 * 1024),
+            *("sweep", dtype, (2 + 3 * dstate // 64) * SMEM_TILE + 8 * 1024),
+            threads=192,
             defines={"DSTATE": dstate, "REVERSE": common.REVERSE},
             suffix=f".n{dstate}",
             slots=(FORWARD, STATES, REVERSED),

@@ -85,10 +85,11 @@ def _mma_step(dtype: str) -> Route:
     hopper = _step(dtype, MAX_MMA_DSTATE)
     assert isinstance(hopper.source, CudaSource)
     defines = {name: value for name, value in hopper.source.defines.items() if name != "MODE"}
+    defines.update(BLOCKS_PER_SM=4)  # as an A100's shared memory allows
     return replace(
         hopper,
         name=f"stream.step.mma.{dtype}.n{MAX_MMA_DSTATE}",
-        source=mma_source("stream", "step", dtype, hopper.source.shared + 512, defines),  # its decays are larger
+        source=mma_source("stream", "step", dtype, 128, hopper.source.shared + 512, defines),  # its decays are larger
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",

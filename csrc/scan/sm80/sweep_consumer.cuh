@@ -1,6 +1,8 @@
-// A block's output in sweep.cu. A warp computes its 16 channels of all 64 tokens, and a quarter of `mixed`.
+// A consumer warp of sweep.cu. It has 16 channels of the state and of the output, and computes a quarter of `mixed`.
 #pragma once
-#include "scan/sm80/sweep_io.cuh"
+#include "scan/sm80/sweep_state_io.cuh"
+
+DEVICE bool has_tile(const Problem& p, int n) { return n == 0 || 64 * n < p.dstate; }
 
 // On and below its diagonal, `mixed` has 20 halves of squares, each 8 columns wide. Warp w takes those in the columns
 // from 8·w and from 56 - 8·w, which are always five: its `near` columns in rows 1 to 3 of the squares, its `far` ones in
@@ -64,14 +66,14 @@ DEVICE void finish_output(Accumulator& y, const Fragment& values, const float (&
     UNROLL for (int i = 0; i < 4; ++i) add_skip(y + 8 * row + 2 * i, own[i], skip + (i & 2));
   }
   if (p.gate.data) {  // never in reverse
-    const int first = item.first_of(p, visit), column = item.channel + opaque(output_channel(0));
-    const u16* const gate = p.gate.at(item.row, item.start, item.head) + column;
+    const int token = item.first_of(p, visit) + opaque(row_in_square(0)), column = item.channel + output_channel(0);
+    const u16* gate = p.gate.at(item.row, item.start + token, item.head) + column;
     Fragment pairs;
-    UNROLL for (int i = 0; i < 16; ++i) {
-      const int token = first + i / 4 * 16 + row_in_square(i), side = i / 2 % 2 * 8;
-      const bool exists = token < item.count && column + side < p.headdim;
-      pairs[i] = exists ? __ldg(reinterpret_cast<const u32*>(ahead(gate, token, p.gate.token) + side)) : 0;
-    }
+    UNROLL for (int i = 0; i < 8; ++i, gate += 8 * p.gate.token)
+      UNROLL for (int side = 0; side < 2; ++side) {
+        const bool exists = token + 8 * i < item.count && column + 8 * side < p.headdim;
+        pairs[i / 2 * 4 + i % 2 + 2 * side] = exists ? __ldg(reinterpret_cast<const u32*>(gate + 8 * side)) : 0;
+      }
     UNROLL for (int i = 0; i < 16; ++i) apply_gate(y + 2 * i, pairs[i]);
   }
   __syncwarp();
@@ -80,4 +82,40 @@ DEVICE void finish_output(Accumulator& y, const Fragment& values, const float (&
     *reinterpret_cast<u32*>(shared + Buffers::values_at(visit) + at + 128 * (i / 4 * 16 + i % 2 * 8)) =
         round_output(y + 2 * i);
   }
+}
+
+DEVICE void consume(const Problem& p, const Item& item) {
+  LazyLoad skips[4];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const i64 own = i64(item.head) * p.headdim + min(item.channel + output_channel(i), p.headdim - 1);
+    skips[i] = LazyLoad(p.D, dtype_code(p.flags, D_DTYPE), p.flags & D_PER_CHANNEL ? own : item.head);
+  }
+  State state = {};
+  load_initial_state(state, p, item);
+  const float skip[4] = {skips[0].value(), skips[1].value(), skips[2].value(), skips[3].value()};
+
+  begin_visit();
+  _Pragma("unroll 1") for (int visit = 0; visit < item.visits; ++visit) {
+    Fragment values, written;
+    const auto load_values = [&] {
+      UNROLL for (int k = 0; k < 4; ++k) load_right(values + 4 * k, Buffers::values(visit), k, warp_in_warpgroup());
+    };
+    if (visit >= item.first_output) {
+      Accumulator y = {};
+      read_and_mix(y, state, p, visit);
+      load_values();
+      finish_reading();
+      finish_output(y, values, skip, p, item, visit);
+    } else {
+      load_values();
+    }
+    const Decays& decays = Buffers::decays(visit);
+    const float decay = decays.of_block(p.reverse());
+    UNROLL for (int k = 0; k < 4; ++k) weigh(written + 4 * k, values + 4 * k, decays, k);
+    UNROLL for (int n = 0; n < STATE_TILES; ++n)
+      if (has_tile(p, n)) write_state(state[n], decay, written, Buffers::keys(visit, n));
+    begin_visit();
+    keep_checkpoint(state, p, item, visit);
+  }
+  store_final_state(state, p, item);
 }
