@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import peer, runner, timing
+from . import peer, runner, timing, twins
 from .correctness import TOLERANCE, relative_error
 from .peer_runner import beside_peer
 from .runner import Json
@@ -114,6 +114,11 @@ def measure(bundle: Path, workload: Decode, with_peer: bool) -> Json:
     return {"floor_us": workload.least_bytes / bandwidth * 1e6, "copy_bytes_per_second": bandwidth, **sides}
 
 
+def measure_twins(bundle: Path, workload: Decode, with_peer: bool) -> Json:
+    with twins.forced(runner.load(bundle), "bf16", workload.dstate):
+        return measure(bundle, workload, with_peer)
+
+
 def describe(row: Json) -> str:
     ours, theirs = row["ours"], row.get("peer")
     text = f"{ours['us']:9.1f}{row['floor_us']:9.1f}{ours['us'] / row['floor_us']:9.2f}{ours['host_us']:9.0f}"
@@ -131,7 +136,7 @@ def describe(row: Json) -> str:
 
 def main() -> int:
     heading = f"\n{'':<26}" + "".join(f"{column:>9}" for column in COLUMNS)
-    return beside_peer("decode", __doc__, DECODES, heading, warm_up, measure, describe)
+    return beside_peer("decode", __doc__, DECODES, heading, warm_up, measure, describe, measure_twins=measure_twins)
 
 
 if __name__ == "__main__":

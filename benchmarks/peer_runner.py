@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import peer, runner
+from . import peer, runner, twins
 from .runner import Json
 
 
@@ -19,11 +19,15 @@ def beside_peer(
     measure: Callable[[Path, Any, bool], Json],
     describe: Callable[[Json], str],
     sets: Mapping[str, Sequence[Any]] | None = None,
+    measure_twins: Callable[[Path, Any, bool], Json] | None = None,
 ) -> int:
     """`warm_up` compiles the peer's kernels, and returns what the report should say of it. `sets` get summaries."""
     options = runner.parser(description, name)
     options.add_argument("--no-peer", action="store_true", help="leave mamba_ssm out")
+    if measure_twins:
+        options.add_argument("--twins", action="store_true", help=twins.HELP)
     given = options.parse_args()
+    measure = measure_twins if measure_twins and given.twins else measure
     workloads = runner.choose(known, known, given.only)
     if not given.no_peer:
         peer.location()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from . import peer, runner, timing
+from . import peer, runner, timing, twins
 from .correctness import Sample, step, upstream_for
 from .runner import Json
 from .workloads import CORNERS, FLOAT32, LENGTHS, MODELS, SHAPES, Scan
@@ -92,6 +92,11 @@ def measure(bundle: Path, workload: Scan, backward: bool, with_peer: bool) -> Js
     return row
 
 
+def measure_twins(bundle: Path, workload: Scan, backward: bool, with_peer: bool) -> Json:
+    with twins.forced(runner.load(bundle), workload.dtype, workload.dstate):
+        return measure(bundle, workload, backward, with_peer)
+
+
 def first_result(bundle: Path) -> Json:
     """For a fresh process. Importing torch and `kernels`, and starting the GPU, are not the bundle's time."""
     import kernels  # noqa: F401
@@ -144,6 +149,7 @@ def main() -> int:
     options.add_argument("--linearity", action="store_true", help="add 32k to 320k tokens, without the peer")
     options.add_argument("--first-result", action="store_true", help="add load to first result in a fresh process")
     options.add_argument("--no-peer", action="store_true", help="leave mamba_ssm out")
+    options.add_argument("--twins", action="store_true", help=twins.HELP)
     given = options.parse_args()
     workloads = runner.choose(MODELS, MODELS + SHAPES + CORNERS + FLOAT32 + LENGTHS, given.only)
     added = [*SHAPES * given.suite, *CORNERS * given.corners, *FLOAT32 * given.float32, *LENGTHS * given.linearity]
@@ -167,7 +173,8 @@ def main() -> int:
                 worker.run(warm_up, cases)
             print(f"\n{direction:<26}" + "".join(f"{column:>9}" for column in COLUMNS), flush=True)
             for workload in chosen:
-                result = worker.run(measure, given.bundle, workload, backward, workload in beside_peer)
+                timed = measure_twins if given.twins else measure
+                result = worker.run(timed, given.bundle, workload, backward, workload in beside_peer)
                 report.add(workload, {"direction": direction, **result}, describe)
             rows = [row for row in report.data["rows"] if row["direction"] == direction]
             report.data.setdefault("summary", {})[direction] = summarise(rows)

@@ -38,9 +38,11 @@ struct Copies {
 DEVICE void produce_values(const Problem& p, const Item& item) {
   _Pragma("unroll 1") for (int visit = -1;; ++visit) {
     const Copies next(p, item, visit + 1);
-    if (visit + 1 < item.visits)
-      next.request<STATE_TILES>(Buffers::keys(visit + 1, 0), p.keys.at(item.row, next.first, item.group), p.keys.token,
-                                p.dstate);
+    const auto request_keys = [&] {
+      const u16* const corner = p.keys.at(item.row, next.first, item.group);
+      if (visit + 1 < item.visits) next.request<STATE_TILES>(Buffers::keys(visit + 1, 0), corner, p.keys.token, p.dstate);
+    };
+    if (KEY_BUFFERS == 2) request_keys();
     if (item.has_output(visit - 1)) {
       const Copies last(p, item, visit - 1);
       const i64 stride = i64(p.heads) * p.width(), token = item.row * p.length + last.first;
@@ -51,6 +53,8 @@ DEVICE void produce_values(const Problem& p, const Item& item) {
     if (visit + 1 < item.visits)
       next.request<1>(Buffers::values(visit + 1), p.values.at(item.row, next.first, item.head) + item.channel,
                       p.values.token, p.headdim - item.channel);
+    release_keys();
+    if (KEY_BUFFERS == 1) request_keys();
     cp_async_commit();
     cp_async_wait<0>();
     begin_visit();
@@ -65,9 +69,9 @@ DEVICE void prefetch(const Problem& p, const Item& item, int visit) {
   const auto touch = [&](const Operand& of, int token, int head, int column) {
     if (token < block.live) prefetch_l2(of.at(item.row, block.first + token, head) + column);
   };
-  const int lane = lane_index(), token = blockIdx.x % 8 * 8 + lane % 8, column = lane / 8 % 2 * 64;
-  if (column < p.dstate && lane < 16) touch(p.keys, token, item.group, column);
-  if (column < p.dstate && lane >= 16 && item.has_output(visit)) touch(p.queries, token, item.group, column);
+  const int lane = lane_index(), token = blockIdx.x % 8 * 8 + lane % 8, column = lane / 8 * 64;
+  if (column < p.dstate) touch(p.keys, token, item.group, column);
+  if (column < p.dstate && item.has_output(visit)) touch(p.queries, token, item.group, column);
   UNROLL for (int i = 0; i < BLOCK; i += 32) {
     if (!item.has_output(visit)) touch(p.values, lane + i, item.head, item.channel);
     else if (p.gate.data) touch(p.gate, lane + i, item.head, item.channel);
@@ -76,7 +80,7 @@ DEVICE void prefetch(const Problem& p, const Item& item, int visit) {
 
 // Computes the decays, and loads the queries.
 DEVICE void produce_decays(const Problem& p, const Item& item) {
-  if (!item.visits) return begin_visit();
+  if (!item.visits) return release_keys(), begin_visit();
   LazyLoad dt[2];
   const auto request_dt = [&](int visit) {
     const Copies block(p, item, min(visit, item.visits - 1));
@@ -101,6 +105,7 @@ DEVICE void produce_decays(const Problem& p, const Item& item) {
     if (item.has_output(next))
       block.request<STATE_TILES>(Buffers::queries(0), p.queries.at(item.row, block.first, item.group), p.queries.token,
                                  p.dstate);
+    release_keys();
     cp_async_commit();
     cp_async_wait<0>();
     begin_visit();

@@ -59,16 +59,16 @@ def on_host(k, names, fault=""):
         yield
 
 
-def sweep(dtype):
-    return [f"scan.sweep.mma.{dtype}.n128"]
+def sweep(dtype, dstate=128):
+    return [f"scan.sweep.mma.{dtype}.n{dstate}"]
 
 
 def backward(dtype):
     return [f"scan.pairs.mma.{dtype}", f"scan.projections.mma.{dtype}", *sweep(dtype)]
 
 
-def step(dtype):
-    return [f"stream.step.mma.{dtype}.n128", *sweep(dtype)]
+def step(dtype, dstate=128):
+    return [f"stream.step.mma.{dtype}.n{dstate}", *sweep(dtype, dstate)]
 
 
 def outcome(k, names, check, fault="", **params):
@@ -109,13 +109,28 @@ def test_a_state_beyond_the_range_of_fp16_is_scaled(k):
     assert_passes(k, step("fp16"), "stream.large_state", base={**base, "length": 0}, pieces=[300, 1, 16, 16, 1])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_step_gives_the_bits_of_the_sweep(k, dtype):
-    base = {"dtype": dtype, "heads": 1, "groups": 1, "slots": 2, "headdim": 72, "dstate": 120, "width": 2}
-    calls = [[16, 15], [70, 16], [16, 16], [16, 16], [12, 1], [16, 9], [1, 1]]
-    assert_passes(k, step(dtype), "stream.boundaries", base={**base, "D": "channel"}, calls=calls)
-    odd = {**base, "headdim": 13, "dstate": 21, "window": 0, "bare": True}
-    assert_passes(k, step(dtype), "stream.boundaries", base=odd, calls=[[60], [9], [1]])
+def test_the_widest_state_has_one_buffer_of_keys(k):
+    base = sizes("bf16", length=326, heads=1, headdim=16, dstate=248, z=False)
+    names = [*backward("bf16")[:2], *sweep("bf16", 256)]
+    assert_passes(k, names, "scan_backward.lengths", base=base, variants=[{}, {"length": 5}])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dstate", "changes", "calls"),
+    [
+        (
+            "bf16",
+            128,
+            {"headdim": 72, "dstate": 120, "D": "channel"},
+            [[16, 70], [16, 16], [16, 16], [12, 16], [16, 11]],
+        ),
+        ("fp16", 128, {"headdim": 13, "dstate": 21, "window": 0, "bare": True}, [[60], [9], [1]]),
+        ("bf16", 256, {"headdim": 24, "dstate": 248, "window": 0}, [[60], [9], [1]]),
+    ],
+)
+def test_the_step_gives_the_bits_of_the_sweep(k, dtype, dstate, changes, calls):
+    base = {"dtype": dtype, "heads": 1, "groups": 1, "slots": 2, "width": 2, **changes}
+    assert_passes(k, step(dtype, dstate), "stream.boundaries", base=base, calls=calls)
 
 
 @pytest.mark.slow

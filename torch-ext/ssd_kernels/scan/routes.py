@@ -201,7 +201,9 @@ def _hopper_fp32_routes() -> Iterator[Route]:
     )
 
 
-def _mma(step: str, dtype: str, shared: int, defines: dict[str, Any], *, suffix: str = "", threads: int = 128, **route: Any) -> Route:
+def _mma(
+    step: str, dtype: str, shared: int, defines: dict[str, Any], *, suffix: str = "", threads: int = 128, **route: Any
+) -> Route:
     return Route(
         name=f"scan.{step}.mma.{dtype}{suffix}",
         admits={"dtype": dtype, **route.pop("admits", {})},
@@ -209,33 +211,39 @@ def _mma(step: str, dtype: str, shared: int, defines: dict[str, Any], *, suffix:
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",
+        max_local_bytes=64,  # addresses, which are read outside the products
         matrix_units=True,
         scales_state=dtype == "fp16",
         **route,
     )
 
 
+def _mma_sweep(dtype: str, dstate: int) -> Route:
+    key_buffers = 2 if dstate <= 128 else 1  # within 99 KB
+    return _mma(
+        *("sweep", dtype, (3 + (1 + key_buffers) * dstate // 64) * SMEM_TILE),
+        defines={"DSTATE": dstate, "KEY_BUFFERS": key_buffers, "REVERSE": common.REVERSE},
+        suffix=f".n{dstate}",
+        threads=192,
+        slots=(FORWARD, STATES, REVERSED),
+        admits={"max_dstate": dstate},
+        args=(
+            *operands("values keys queries gate", dtype),
+            Arg("out", f"*{dtype}", 16),
+            *STEP_ARGS,
+            Arg("initial", "*fp32"),
+            *_sweep_args(dtype),
+            Arg("room", "i32"),
+        ),
+        tile={"tokens": BLOCK, "channels": BLOCK_P, "states": dstate},
+    )
+
+
 def _mma_routes() -> Iterator[Route]:
-    """They come before NVIDIA's Triton routes, which serve wider states, float32 and GPUs without prebuilt code."""
-    dstate, tile = common.MAX_MMA_DSTATE, {"tokens": CHUNK, "channels": BLOCK_P}
+    """They come before NVIDIA's Triton routes, which serve float32 and GPUs without prebuilt code."""
+    tile = {"tokens": CHUNK, "channels": BLOCK_P}
     for dtype in ("bf16", "fp16"):
-        yield _mma(
-            *("sweep", dtype, (2 + 3 * dstate // 64) * SMEM_TILE + 8 * 1024),
-            threads=192,
-            defines={"DSTATE": dstate, "REVERSE": common.REVERSE},
-            suffix=f".n{dstate}",
-            slots=(FORWARD, STATES, REVERSED),
-            admits={"max_dstate": dstate},
-            args=(
-                *operands("values keys queries gate", dtype),
-                Arg("out", f"*{dtype}", 16),
-                *STEP_ARGS,
-                Arg("initial", "*fp32"),
-                *_sweep_args(dtype),
-                Arg("room", "i32"),
-            ),
-            tile={"tokens": BLOCK, "channels": BLOCK_P, "states": dstate},
-        )
+        yield from (_mma_sweep(dtype, dstate) for dstate in common.MMA_DSTATES)
         inputs, stages = operands("x dy B C", dtype), 4
         shared, arguments = stages * (2 * SMEM_TILE + 768) + 2048, (*inputs, *_pairs_args(dtype))
         yield _mma("pairs", dtype, shared, {"STAGES": stages}, slots=(PAIRS,), args=arguments, tile=tile)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..common.routes import BLOCK, MAX_MMA_DSTATE, SKIP_ARG, SMEM_TILE, STEP_ARGS, cuda_source, mma_source, operands
+from ..common.routes import BLOCK, MMA_DSTATES, SKIP_ARG, SMEM_TILE, STEP_ARGS, cuda_source, mma_source, operands
 from ..runtime.abi import FIRST_PROGRAM, Arg, args, attributes
 from ..runtime.route import CudaSource, Route, TritonSource
 from ..runtime.targets import EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER
@@ -80,20 +80,21 @@ def _step(dtype: str, dstate: int) -> Route:
     )
 
 
-def _mma_step(dtype: str) -> Route:
+def _mma_step(dtype: str, dstate: int) -> Route:
     """It has the arguments and the pool of Hopper's."""
-    hopper = _step(dtype, MAX_MMA_DSTATE)
+    hopper = _step(dtype, dstate)
     assert isinstance(hopper.source, CudaSource)
     defines = {name: value for name, value in hopper.source.defines.items() if name != "MODE"}
-    defines.update(BLOCKS_PER_SM=4)  # as an A100's shared memory allows
+    defines.update(BLOCKS_PER_SM=min(_RESIDENT[dtype][dstate], 4))  # an A100's shared memory holds no more
     return replace(
         hopper,
-        name=f"stream.step.mma.{dtype}.n{MAX_MMA_DSTATE}",
+        name=f"stream.step.mma.{dtype}.n{dstate}",
         source=mma_source("stream", "step", dtype, 128, hopper.source.shared + 512, defines),  # its decays are larger
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",
-        agrees_with=f"scan.sweep.mma.{dtype}.n{MAX_MMA_DSTATE}",
+        max_local_bytes=64,
+        agrees_with=f"scan.sweep.mma.{dtype}.n{dstate}",
     )
 
 
@@ -123,7 +124,7 @@ _COPY_ARGS = (
 
 ROUTES = (
     *(_step(dtype, dstate) for dtype in ("bf16", "fp16") for dstate in (64, 128, 256)),
-    *map(_mma_step, ("bf16", "fp16")),
+    *(_mma_step(dtype, dstate) for dtype in ("bf16", "fp16") for dstate in MMA_DSTATES),
     _portable(
         PLAN,
         {"TILE": 256},

@@ -289,7 +289,18 @@ def _wraps(scope: Scope) -> bool:
     """Whether this is a sweep that hands states on when its last round would leave SMs idle."""
     is_sweep = bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
     has_handoffs = any(_LOOKAHEAD & set(route["slots"]) for route in scope.table)
-    return is_sweep and has_handoffs and scope.route["language"] == "cuda" and scope.precision != "fp32"
+    return is_sweep and has_handoffs and scope.route.get("family") == "sm90"
+
+
+def _recomputes(scope: Scope) -> bool:
+    """Whether this is a sweep that gives idle SMs later segments, and hands no state on."""
+    return scope.route.get("family") == "sm80" and bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
+
+
+def _segmented(scope: Scope) -> list[Params]:
+    """From three segments to the most, of which some are empty."""
+    sizes = ((3, 1100), (1, 260), (21, 700))[: None if scope.full else 1]
+    return [{"batch": 1, "heads": heads, "groups": 1, "length": length, "decay": "slow"} for heads, length in sizes]
 
 
 def _wrapped(scope: Scope) -> Params:
@@ -309,9 +320,11 @@ def _few_chains(scope: Scope) -> list[Params]:
 
 
 def _handoffs(scope: Scope) -> Cases:
-    """Calls whose states are handed between thread blocks are within the bounds of float64."""
+    """Calls whose sequences are shared between thread blocks are within the bounds of float64."""
     if scope.slots & _LOOKAHEAD:
         yield "", {"base": _base(scope), "variants": _few_chains(scope)}
+    elif _recomputes(scope):
+        yield "", {"base": _base(scope), "variants": _segmented(scope)}
     elif _wraps(scope) and (scope.precision, scope.fit("dstate", 256), scope.backward) == ("bf16", 64, False):
         yield "", {"base": _wrapped(scope), "variants": [{"decay": "slow"}]}
 
