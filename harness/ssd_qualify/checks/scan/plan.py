@@ -299,7 +299,7 @@ def _recomputes(scope: Scope) -> bool:
 
 def _segmented(scope: Scope) -> list[Params]:
     """From three segments to the most, of which some are empty."""
-    sizes = ((3, 1100), (1, 260), (21, 700))[: None if scope.full else 1]
+    sizes = ((1, 260), (3, 1100), (21, 700))[: None if scope.full else 1]
     return [{"batch": 1, "heads": heads, "groups": 1, "length": length, "decay": "slow"} for heads, length in sizes]
 
 
