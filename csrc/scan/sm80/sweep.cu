@@ -13,7 +13,7 @@
 #include "scan/sm80/sweep_producers.cuh"
 
 // Chains are cut into as many segments as give at most `room` items. No bit depends on that.
-extern "C" __global__ void __launch_bounds__(THREADS, DSTATE <= 128 ? 2 : 1) ssd_sweep_mma(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_sweep_mma(
     OPERAND(values), OPERAND(keys), OPERAND(queries), OPERAND(gate), u16* out,
     const void* dt, const void* A, const void* bias, i64 dt_row, i64 dt_token, i64 dt_head, float dt_min, float dt_max,
     const float* initial, const void* D, float* final, u16* checkpoints, float* row_scales,

@@ -94,7 +94,7 @@ DEVICE void consume(const Problem& p, const Item& item) {
   load_initial_state(state, p, item);
   const float skip[4] = {skips[0].value(), skips[1].value(), skips[2].value(), skips[3].value()};
 
-  release_keys(), begin_visit();
+  begin_visit();
   _Pragma("unroll 1") for (int visit = 0; visit < item.visits; ++visit) {
     Fragment values, written;
     const auto load_values = [&] {
@@ -114,7 +114,7 @@ DEVICE void consume(const Problem& p, const Item& item) {
     UNROLL for (int k = 0; k < 4; ++k) weigh(written + 4 * k, values + 4 * k, decays, k);
     UNROLL for (int n = 0; n < STATE_TILES; ++n)
       if (has_tile(p, n)) write_state(state[n], decay, written, Buffers::keys(visit, n));
-    release_keys(), begin_visit();
+    begin_visit();
     keep_checkpoint(state, p, item, visit);
   }
   store_final_state(state, p, item);

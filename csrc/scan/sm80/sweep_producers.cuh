@@ -42,7 +42,7 @@ DEVICE void produce_values(const Problem& p, const Item& item) {
       const u16* const corner = p.keys.at(item.row, next.first, item.group);
       if (visit + 1 < item.visits) next.request<STATE_TILES>(Buffers::keys(visit + 1, 0), corner, p.keys.token, p.dstate);
     };
-    if (KEY_BUFFERS == 2) request_keys();
+    request_keys();
     if (item.has_output(visit - 1)) {
       const Copies last(p, item, visit - 1);
       const i64 stride = i64(p.heads) * p.width(), token = item.row * p.length + last.first;
@@ -53,8 +53,6 @@ DEVICE void produce_values(const Problem& p, const Item& item) {
     if (visit + 1 < item.visits)
       next.request<1>(Buffers::values(visit + 1), p.values.at(item.row, next.first, item.head) + item.channel,
                       p.values.token, p.headdim - item.channel);
-    release_keys();
-    if (KEY_BUFFERS == 1) request_keys();
     cp_async_commit();
     cp_async_wait<0>();
     begin_visit();
@@ -80,7 +78,7 @@ DEVICE void prefetch(const Problem& p, const Item& item, int visit) {
 
 // Computes the decays, and loads the queries.
 DEVICE void produce_decays(const Problem& p, const Item& item) {
-  if (!item.visits) return release_keys(), begin_visit();
+  if (!item.visits) return begin_visit();
   LazyLoad dt[2];
   const auto request_dt = [&](int visit) {
     const Copies block(p, item, min(visit, item.visits - 1));
@@ -105,7 +103,6 @@ DEVICE void produce_decays(const Problem& p, const Item& item) {
     if (item.has_output(next))
       block.request<STATE_TILES>(Buffers::queries(0), p.queries.at(item.row, block.first, item.group), p.queries.token,
                                  p.dstate);
-    release_keys();
     cp_async_commit();
     cp_async_wait<0>();
     begin_visit();
