@@ -1,8 +1,8 @@
 // What kernels built on mma.sync and cp.async share. A warp works in "squares" of 16×16 elements, which it reads from
 // the swizzled 64×64 tiles of ptx/memory.cuh.
 //
-// A thread has four pairs of a square. Pair i lies in row lane/4 + 8·(i%2), at column 8·(i/2) + 2·(lane%4) and the next.
-// A result has that order, and so has a left operand.
+// A thread has four pairs of a square. Pair i lies in row lane/4 + 8·(i%2), at column 8·(i/2) + 2·(lane%4) and the
+// next. A result has that order, and so has a left operand.
 #pragma once
 #include "ptx/cp_async.cuh"
 #include "ptx/ldmatrix.cuh"

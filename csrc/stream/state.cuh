@@ -54,7 +54,7 @@ struct StoredState {
   }
 };
 
-// The state as an operand of the tensor cores. Memory holds it in the order of the registers, so every access is a whole vector.
+// The state as an operand. Memory holds it in the order of the registers, so every access is a whole vector.
 struct RoundedState {
   Fragment tiles[STATE_TILES] = {};
   float scales[2] = {1.f, 1.f};  // those of RowScales, which only fp16 has

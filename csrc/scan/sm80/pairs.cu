@@ -1,4 +1,4 @@
-// The backward pass's pairs of tokens, with mma.sync. The equations, buffers and grid are those of scan/pairs_kernel.py.
+// The backward pass's pairs of tokens, with mma.sync. The equations, buffers and grid are scan/pairs_kernel.py's.
 // A thread block takes 64 later and 64 earlier tokens of a chunk, and each of its warps 32 of both.
 #include "scan/sm80/chunks.cuh"
 
@@ -133,7 +133,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) ssd_pairs_mma(
     // Left in, a token's pair with itself would cancel between the two sums and leave its rounding.
     if (r == c) store_diagonal(self_scores + group * tokens + first_later, scores, live), mask(scores, 1);
 
-    const auto sums_of = [&](int i, int plane) { return sums + ((i64(group) * parts + i) * (TILES + 2) + plane) * tokens; };
+    const auto sums_of = [&](int i, int plane) {
+      return sums + ((i64(group) * parts + i) * (TILES + 2) + plane) * tokens;
+    };
     _Pragma("unroll 1") for (int i = 0;; ++i) {
       const int stage = pipeline.next();
       if (i > 0 && own < chunk.count) {

@@ -75,8 +75,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_projections_mma(
     if (live <= 0) return;
     const u16* const state =
         of_B ? chunk.after.in(d_states, d_final, heads * size) : chunk.before.in(states, initial, heads * size);
-    const float* const scales =
-        of_B ? chunk.after.in(d_states_scale, d_final_scale, heads) : chunk.before.in(states_scale, initial_scale, heads);
+    const float* const scales = of_B ? chunk.after.in(d_states_scale, d_final_scale, heads)
+                                     : chunk.before.in(states_scale, initial_scale, heads);
     const int parts = state ? shape.sharers() * shape.p_blocks() : 0;
     // The other side's tiles that pair with these tokens. Only the squares on and below the diagonal hold anything.
     const int low = of_B ? first_tile : 0, high = of_B ? tiles : min(first_tile + 2, tiles);
@@ -101,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_projections_mma(
           const int mine = first_tile + i, later = BLOCK * (of_B ? theirs : mine);
           const u16* const first = d_scores + (group * tokens + chunk.first + later) * CHUNK;
           if (meet(mine, theirs))
-            request_tile(tile_of(stage, i), {first + BLOCK * (of_B ? mine : theirs), CHUNK, chunk.count - later, BLOCK});
+            request_tile(tile_of(stage, i),
+                         {first + BLOCK * (of_B ? mine : theirs), CHUNK, chunk.count - later, BLOCK});
         }
         request_tile(tile_of(stage, 2), chunk.tile(other, theirs, group, column, depth));
       }

@@ -5,8 +5,8 @@
 DEVICE bool has_tile(const Problem& p, int n) { return n == 0 || 64 * n < p.dstate; }
 
 // On and below its diagonal, `mixed` has 20 halves of squares, each 8 columns wide. Warp w takes those in the columns
-// from 8·w and from 56 - 8·w, which are always five: its `near` columns in rows 1 to 3 of the squares, its `far` ones in
-// row 3, and either the near ones in row 0 or the far ones in row 2.
+// from 8·w and from 56 - 8·w, which are always five: its `near` columns in rows 1 to 3 of the squares, its `far` ones
+// in row 3, and either the near ones in row 0 or the far ones in row 2.
 struct Share {
   int near = warp_in_warpgroup(), far = 7 - near;
   bool has_first_row = near < 2;

@@ -50,7 +50,9 @@ struct Item {
   DEVICE bool has_output(int visit) const { return visit >= first_output && visit < visits; }
 
   // The first token of a visit's block, counted within the span.
-  DEVICE int first_of(const Problem& p, int visit) const { return BLOCK * (p.reverse() ? blocks() - 1 - visit : visit); }
+  DEVICE int first_of(const Problem& p, int visit) const {
+    return BLOCK * (p.reverse() ? blocks() - 1 - visit : visit);
+  }
 };
 
 // The consumers are the first four warps.

@@ -40,7 +40,8 @@ DEVICE void produce_values(const Problem& p, const Item& item) {
     const Copies next(p, item, visit + 1);
     const auto request_keys = [&] {
       const u16* const corner = p.keys.at(item.row, next.first, item.group);
-      if (visit + 1 < item.visits) next.request<STATE_TILES>(Buffers::keys(visit + 1, 0), corner, p.keys.token, p.dstate);
+      if (visit + 1 < item.visits)
+        next.request<STATE_TILES>(Buffers::keys(visit + 1, 0), corner, p.keys.token, p.dstate);
     };
     request_keys();
     if (item.has_output(visit - 1)) {
