@@ -18,7 +18,6 @@ from . import peer, runner, timing
 from .peer_runner import beside_peer
 from .runner import Json
 
-ROUNDS = 2  # each is A B B A
 MOST_GAP = 0.1  # between two contenders' losses, in nats
 Call = Callable[[], Any]
 
@@ -130,16 +129,18 @@ def measure(bundle: Path, workload: Model, with_peer: bool) -> Json:
     k.switch(exact, exact=True, graphs=True)
     if new:
         check_gap(exact, tokens, new)
-    calls = {"exact": call_of(exact, tokens, new), "switch": contender(k.switch)}
+    calls = {"exact": call_of(exact, tokens, new)}
     if new:
         calls["compiled"] = contender(cache_implementation="static")
+    else:
+        calls["switch"] = contender(k.switch)
     if with_peer:
         calls["peer"] = on_peer(k, contender())
     first = {name: call() for name, call in calls.items()}
     if not new and not all(abs(loss - first["exact"]) <= MOST_GAP for loss in first.values()):
         raise AssertionError(f"the losses disagree: {first}")
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for name in [*calls, *reversed(calls)] * ROUNDS:
+    for name in [*calls, *reversed(calls)]:
         times[name].append(seconds(calls[name]))
     row, count = {}, workload.batch * (new or workload.length)
     for name, each in times.items():
