@@ -90,6 +90,13 @@ def on_peer(k: Any, call: Call) -> Call:
     return run
 
 
+def in_small_chunks(model: Any) -> Any:
+    """transformers' plain prefill pads to a chunk, and at its default size that takes 64 GiB for 32 rows."""
+    for layer in model.backbone.layers:
+        layer.mixer.chunk_size = 64
+    return model
+
+
 def check_gap(model: Any, tokens: torch.Tensor, new: int) -> None:
     """Raises unless the last row's logits in generation are those of a training pass over it alone."""
     result = call_of(model, tokens, new, output_logits=True, return_dict_in_generate=True)()
@@ -131,7 +138,7 @@ def measure(bundle: Path, workload: Model, with_peer: bool) -> Json:
         check_gap(exact, tokens, new)
     calls = {"exact": call_of(exact, tokens, new)}
     if new:
-        calls["compiled"] = contender(cache_implementation="static")
+        calls["compiled"] = contender(in_small_chunks, cache_implementation="static")
     else:
         calls["switch"] = contender(k.switch)
     if with_peer:

@@ -1,7 +1,7 @@
 // How the chunked backward kernels find their work. They are persistent, and take the chunks in the same order.
 //
-// They run side by side, each on its share of the SMs, and keep to about the same heads of the same chunks. So x, dy and
-// the states come from DRAM once, and from L2 for the other readers.
+// They can run side by side, each on its share of the SMs, and keep to about the same heads of the same chunks. Then x,
+// dy and the states come from DRAM once, and from L2 for the other readers.
 #pragma once
 #include "ptx/flags.cuh"
 #include "scan/sm90/spans.cuh"
@@ -87,7 +87,7 @@ struct Piece {
   }
 };
 
-// pairs.cu tells projections.cu which `d_scores` it has stored. There is a flag for each consumer warp of each quadrant.
+// pairs.cu tells projections.cu which `d_scores` it has stored. Each consumer warp of each quadrant has a flag.
 constexpr int QUADRANTS = 3, QUADRANT_FLAGS = 8;
 
 // `list` counts the chunks' numbers, and within each its groups.

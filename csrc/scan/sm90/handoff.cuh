@@ -1,7 +1,7 @@
 // Hands a chain's float32 state from one thread block to another, which continues the chain.
 //
-// The state waits in the output that the receiver has yet to write, so it takes no memory: a tile of the state fills the
-// chain's output for two whole blocks. Each warp has a flag in `ready` for each tile, which starts as 0.
+// The state waits in the output that the receiver has yet to write, so it takes no memory: a tile of the state fills
+// the chain's output for two whole blocks. Each warp has a flag in `ready` for each tile, which starts as 0.
 // A receiver waits only for a thread block that started before it and waits for nothing, so there is no deadlock.
 #pragma once
 #include "ptx/flags.cuh"

@@ -1,4 +1,4 @@
-// Gives the segments of a sweep with lookahead their first states. It serves calls with so few chains that SMs would be idle.
+// Gives the segments of a sweep their first states, in a call with so few chains that SMs would be idle.
 //
 // A state's columns do not depend on each other, so a thread block takes only 64 columns of one chain, and runs far
 // ahead of the sweep. It takes the steps that the sweep would, so the bits are the same. One warpgroup does nothing but
@@ -7,9 +7,6 @@
 #include "scan/sm90/handoff.cuh"
 #include "scan/sm90/sweep_state_io.cuh"
 
-#ifndef AHEAD
-#define AHEAD 1
-#endif
 constexpr u32 BARRIERS_AT = STAGES * 2 * SMEM_TILE_BYTES;
 static_assert(STATE_TILES == 1 && THREADS == 128 + 32 * STAGES, "one consumer, and a warp for each stage");
 static_assert(BARRIERS_AT + 32 * STAGES <= SHARED_BYTES, "the route declares too little shared memory");
@@ -32,7 +29,8 @@ DEVICE void weigh_in_place(const Stage& stage, float2 write) {
     const auto twice = [&](float pair) { return __uint_as_float(__byte_perm(__float_as_uint(pair), 0, select)); };
     const float factor = token ? write.y : write.x;
     const float2 factors = BF16 ? float2{twice(write.x), twice(write.y)} : float2{factor, factor};
-    uint4* const row = reinterpret_cast<uint4*>(shared + stage.index * 2 * SMEM_TILE_BYTES) + 16 * lane_index() + 8 * token;
+    uint4* const values = reinterpret_cast<uint4*>(shared + stage.index * 2 * SMEM_TILE_BYTES);
+    uint4* const row = values + 16 * lane_index() + 8 * token;
     uint4 vectors[8];
     UNROLL for (int i = 0; i < 8; ++i) vectors[i] = row[i ^ lane_index() % 8];
     UNROLL for (int i = 0; i < 8; ++i) {
@@ -57,8 +55,8 @@ DEVICE void produce(const Problem& p, const Item& item, int tile, const TensorMa
       mbarrier_arrive_expect_tx(stage.loaded_barrier(), 2 * SMEM_TILE_BYTES);
       tma_load(stage.values(), values, at(item.channel[0], item.head[0], tokens), stage.loaded_barrier());
       tma_load(stage.keys(), keys, at(64 * tile, item.group, tokens), stage.loaded_barrier());
-      if (AHEAD) tma_prefetch_l2(values, at(item.channel[0], item.head[0], later));
-      if (AHEAD) tma_prefetch_l2(keys, at(64 * tile, item.group, later));
+      tma_prefetch_l2(values, at(item.channel[0], item.head[0], later));
+      tma_prefetch_l2(keys, at(64 * tile, item.group, later));
     }
     __syncwarp();
     const float shift = bias.value();

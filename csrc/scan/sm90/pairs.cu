@@ -8,9 +8,6 @@
 #include "scan/sm90/overlaps.cuh"
 #include "scan/sm90/pairs_column.cuh"
 
-#ifndef LAG
-#define LAG 2
-#endif
 template <class Body>
 DEVICE void for_each_quadrant(const Shape& shape, const Piece& piece, Body body) {
   piece.for_each_item<QUADRANTS>(shape.groups * shape.chunk_numbers(), [&](int kind, u32 list) {
@@ -51,9 +48,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(2, 1, 
     const __grid_constant__ TensorMap B, const __grid_constant__ TensorMap C,
     const uint4* states, const uint4* initial, const uint4* d_states, const uint4* d_final,
     const float* decays, u16* d_scores, float* self_scores, float* sums, float* overlaps,
-    const int* spans, int batch, int length, int heads, int groups, int headdim, int dstate, u8* ready, int split_from) {
+    const int* spans, int batch, int length, int heads, int groups, int headdim, int dstate, u8* ready) {
   const Shape shape{spans, batch, length, heads, groups, headdim, dstate};
-  const Piece piece(shape, split_from);
+  const Piece piece(shape, SPLIT_FROM);
   const Boundaries boundaries{states, initial, d_states, d_final};
   const auto meet = [](int spare) { sync_two_warps(1 + CONSUMERS + spare); };
   const auto producer = [&](Stage& stage) {
@@ -69,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(2, 1, 
           stage.load_floats(SUM_AT_COLUMN, running, q.chunk.first_of(q.c), q.chunk.end);
           stage.load_floats(STEP_AT_COLUMN, steps, q.chunk.first_of(q.c), q.chunk.end);
         });
-        turns.advance(head - LAG, [&](int, int spare) { meet(spare); });
+        turns.advance(head, [&](int, int spare) { meet(spare); });
       });
       turns.advance(heads, [&](int, int spare) { meet(spare); });
     });
@@ -96,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(2, 1, 
       else if (diagonal) Column<2, true>{own, 0}.run(stage, exchange, shape, piece, q, results);
       else if (count == 1) Column<1, false>{own, 0}.run(stage, exchange, shape, piece, q, results);
       else Column<2, false>{own, 0}.run(stage, exchange, shape, piece, q, results);
-      raise_flags(flags_of(ready, q.list) + QUADRANT_FLAGS * q.kind + warp, lane_index() == 0 && !exchange.sends(piece));
+      u8* const flag = flags_of(ready, q.list) + QUADRANT_FLAGS * q.kind + warp;
+      raise_flags(flag, lane_index() == 0 && !exchange.sends(piece));
     });
     if (exchange.sends(piece)) exchange.wait_until_empty();  // its barrier must outlive the partner's last arrival
   };

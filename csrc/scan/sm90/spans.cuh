@@ -25,5 +25,6 @@ DEVICE Coordinates ragged(int column, int row, int token, int live, int head) {
 
 // Fills a tile with zeros. One warpgroup calls this, before the thread block synchronises.
 DEVICE void clear_smem_tile(u32 smem_tile) {
-  UNROLL for (u32 at = 0; at < SMEM_TILE_BYTES; at += 16 * 128) st_shared_zero_v4(smem_tile + at + threadIdx.x % 128 * 16);
+  UNROLL for (u32 at = 0; at < SMEM_TILE_BYTES; at += 16 * 128)
+    st_shared_zero_v4(smem_tile + at + threadIdx.x % 128 * 16);
 }

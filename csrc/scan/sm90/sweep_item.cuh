@@ -63,8 +63,8 @@ DEVICE u32 divide_small(u32 a, u32 b) { return u32((a + 0.5f) * reciprocal_fast(
 
 DEVICE u32 divide(u32 a, u32 b) { return (a | b) >> 21 ? a / b : divide_small(a, b); }
 
-// Fills in the span and the chains of a pair, or with `only` as 0 or 1, of that chain alone. Pairs are numbered by span,
-// group and place. Returns false if there is no such chain.
+// Fills in the span and the chains of a pair, or with `only` as 0 or 1, of that chain alone. Pairs are numbered by
+// span, group and place. Returns false if there is no such chain.
 DEVICE bool locate(Item& item, const Problem& p, u32 pair, int only) {
   const u32 list = divide(pair, p.pairs_per_group()), index = divide(list, p.groups);
   const u32 first_chain = (pair - list * p.pairs_per_group()) * CHAINS + (only > 0);

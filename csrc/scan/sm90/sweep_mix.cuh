@@ -36,6 +36,7 @@ struct Mixer {
         weights[i] = exp2_fast(REVERSE ? columns.of(i) - rows[i / 2 % 2] : rows[i / 2 % 2] - columns.of(i));
   }
 
+  // Those of the warp with the most squares, which include every warp's.
   DEVICE void find_all(Accumulator& weights, const Decays& decays) const {
     UNROLL for (int i = 0; i < 32; ++i) weights[i] = 0.f;
     find_weights<3 - 3 * REVERSE>(weights, decays);
@@ -68,9 +69,10 @@ struct Mixer {
   }
 };
 
-#ifndef EARLY
-#define EARLY (MIX_REGISTERS >= 88)
-#endif
+// The state consumers wait for `mixed`, so its latency counts. If registers allow, the first chain's weights are found
+// while the wgmma runs.
+constexpr bool EARLY = MIX_REGISTERS >= 88;
+
 template <int WARP>
 DEVICE void mix_block(const Mixer& mixer, const Problem& p, const Stage& stage, Accumulator& scores,
                       Accumulator& weights, int chains, u32 phases) {
@@ -88,8 +90,6 @@ DEVICE void mix_block(const Mixer& mixer, const Problem& p, const Stage& stage, 
   publish(second);
 }
 
-// The state consumers wait for this, so its latency counts. If registers allow, the first chain's weights are found
-// while the wgmma runs.
 DEVICE void mix_consumer(const Problem& p, int warp) {
   const Mixer mixer;
   Stage stage{0};

@@ -2,9 +2,6 @@
 #pragma once
 #include "scan/sm90/sweep_pipeline.cuh"
 
-#ifndef AHEAD
-#define AHEAD 0
-#endif
 struct Producer {
   const Problem& p;
   const Maps& maps;
@@ -86,8 +83,6 @@ struct Producer {
       // When the kernel starts, the first stage's tiles go ahead of the others', since all work waits for them.
       const bool is_free = stage.phase() ? mbarrier_test(stage.empty_barrier(), stage.phase() - 1) : stage.index() == 0;
       if (is_free) load();
-      else if (AHEAD && stage.phase() && elect_one_sync()) UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i)
-        if (i % 2 < item.chains) tma_prefetch_l2(maps.values, chain_at(i % 2, tokens_of(visit + i / 2)));
       __syncwarp();
       LaneInputs inputs[CHAINS * BLOCKS];
       UNROLL for (int i = 0; i < CHAINS * BLOCKS; ++i) {

@@ -1,18 +1,12 @@
 // The scheduler warp of sweep.cu. It chooses the thread block's work items, and queues them for the other warps.
 //
-// Pairs of chains are dealt in rounds, one to a thread block. If the last round would leave SMs idle, it is cut up in one
-// of the ways below. A state takes the same steps however its work is cut, so the schedule changes no bit.
+// Pairs of chains are dealt in rounds, one to a thread block. If the last round would leave SMs idle, it is cut up in
+// one of the ways below. A state takes the same steps however its work is cut, so the schedule changes no bit.
 #pragma once
 #include "ptx/griddepcontrol.cuh"
 #include "scan/sm90/sweep_pipeline.cuh"
 #include "scan/sm90/sweep_state_io.cuh"
 
-#ifndef RATIO
-#define RATIO -0.8f
-#endif
-#ifndef RATIO1
-#define RATIO1 -0.6f
-#endif
 // Part of a pair's work: visits [first, end) if it has handoffs, and else one of its segments that need none.
 struct Share {
   u32 pair;
@@ -24,7 +18,7 @@ struct Share {
 // fraction of a block's full cost, so later segments are shorter and all finish together.
 DEVICE int segment_start(int blocks, int k, int segments, bool paired) {
   if (k == segments) return blocks;
-  const float log2_ratio = paired ? RATIO : RATIO1;  // of a segment's length to that of the one before
+  const float log2_ratio = paired ? -0.67f : -0.7f;  // of a segment's length to that of the one before
   const float share = (1.f - exp2_fast(log2_ratio * k)) * reciprocal_fast(1.f - exp2_fast(log2_ratio * segments));
   return k == 0 ? 0 : min(blocks, int(blocks * share + 1.f)) / 2 * 2;
 }
@@ -122,8 +116,8 @@ DEVICE void prefetch_initial_states(const Problem& p, const Item& item) {
 
 DEVICE void scheduler(const Problem& p) {
   if (lane_index() != 0) return;
-  // All else waits for an item, and so for this. With lookahead, a sweep runs beside lookahead.cu, and the states sweep beside the
-  // reverse sweep. Their inputs were ready before that kernel began.
+  // All else waits for an item, and so for this. With lookahead, a sweep runs beside lookahead.cu, and the states
+  // sweep beside the reverse sweep. Their inputs were ready before that kernel began.
   if (HAS_OUTPUT && !(p.flags & LOOKS_AHEAD)) griddepcontrol_wait();
   if (REVERSE && p.flags & LEAVES_SMS) griddepcontrol_launch_dependents();
   const Schedule schedule(p);
@@ -148,8 +142,8 @@ DEVICE void scheduler(const Problem& p) {
       first += in_run ? 0 : p.programs;
       continue;
     }
-    // Packed sequences differ in length, so thread blocks draw their later places from a counter in the span table. Each
-    // stops at its first draw past the end, so the last draw is known, and it leaves the counter at 0 again.
+    // Packed sequences differ in length, so thread blocks draw their later places from a counter in the span table.
+    // Each stops at its first draw past the end, so the last draw is known, and it leaves the counter at 0 again.
     // The states sweep has a counter of its own, since it runs beside the reverse sweep.
     if (schedule.has_long_spans) wait_for_item(2);  // drawing further ahead would be dealing again
     const u32 tickets = (schedule.pairs + p.programs - 1) / p.programs * p.programs;

@@ -6,9 +6,6 @@
 
 constexpr bool ROOMY_WITH_OUTPUT = STATE_TILES <= 1 + BF16;  // as ROOMY. fp16's scales need more registers.
 
-#ifndef V
-#define V (STATE_TILES == 4 ? 3 : 0)
-#endif
 DEVICE void scale_by_columns(Accumulator& y, const RowScales& scales, const Columns& read) {
   fence_operand(y);
   UNROLL for (int i = 0; i < 32; ++i) y[i] *= read.of(i);
@@ -132,11 +129,12 @@ DEVICE void advance_in_turn(State& state, const Stage& stage, const Outputs& to)
   decay_state(state, decay);
   to.finish_mixing();
   const auto reload = [&](u32* pairs, int k) { ldmatrix_x4_trans(pairs, to.at.in_tile(stage.values(chain), k)); };
-  if (V == 3) to.write(y, reload, stage.out(chain)), to.at.load(values, stage.values(chain));
+  constexpr bool OUTPUT_FIRST = STATE_TILES == 4;  // which frees its registers
+  if (OUTPUT_FIRST) to.write(y, reload, stage.out(chain)), to.at.load(values, stage.values(chain));
   weigh(written, values, Columns(decays.write, to.at));
   wgmma_fence();
   start_writing(state, written, stage.keys());
-  if (V != 3) to.write(y, reload, stage.out(chain));
+  if (!OUTPUT_FIRST) to.write(y, reload, stage.out(chain));
   mbarrier_arrive_after_wgmma(stage.empty_barrier());
   fence_operand(state);
 }
@@ -187,7 +185,8 @@ DEVICE void state_consumer(const Problem& p, int chain) {
       handoff(item.receives).receive(state, item.tokens_of(item.first_output, p.length).first);
     detach(state);
     advance_without_output(state, stage, item.prefix, at, chain, [&](int visit) {
-      if (!HAS_OUTPUT && visit % (CHUNK / BLOCK) == 0) keep_checkpoint(state, p, item, chain, item.start + BLOCK * visit);
+      if (!HAS_OUTPUT && visit % (CHUNK / BLOCK) == 0)
+        keep_checkpoint(state, p, item, chain, item.start + BLOCK * visit);
     });
     if (!HAS_OUTPUT) return;
     detach(state);

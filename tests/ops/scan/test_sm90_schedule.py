@@ -42,3 +42,9 @@ def test_few_long_chains_get_a_lookahead(k, driver):
 @pytest.mark.parametrize(("length", "heads", "headdim"), ((512, 6, 64), (4096, 64, 64), (4096, 6, 40)))
 def test_other_calls_are_one_launch(k, driver, length, heads, headdim):
     assert [step for step, _ in steps_of(k, 1, length, heads, headdim)] == ["forward"]
+
+
+@pytest.mark.parametrize(("heads", "length", "together"), ((8, 4096, True), (7, 4096, False), (8, 256, False)))
+def test_the_chunked_kernels_share_the_sms_only_where_they_keep_in_step(k, driver, heads, length, together):
+    programs = {step: grid[0] for step, grid in steps_of(k, 64, length, heads, backward=True)}
+    assert (programs["pairs"] + programs["projections"] <= 132) == together and programs["pairs"] % 2 == 0

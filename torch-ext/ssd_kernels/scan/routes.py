@@ -16,6 +16,7 @@ TILES = CHUNK // BLOCK
 FP16_MAX = 65504.0
 CHAINS = 2  # that a thread block of Hopper's sweeps advances at once
 TEAM = 2  # thread blocks that keep to the same tokens when a sweep wraps
+SPLIT_FROM = 8  # the P blocks of a group from which pairs.cu sums them in two pieces
 MAX_STATE_TILES = MAX_DSTATE // 64
 
 FORWARD, STATES, REVERSED = "scan.forward", "scan_backward.states", "scan_backward.reverse"
@@ -141,8 +142,8 @@ def _hopper_routes() -> Iterator[Route]:
             *(PAIRS, dtype, MAX_DSTATE, "pairs"),
             threads=384,
             shared=6 * 4 * SMEM_TILE + 11 * 1024,
-            defines={"STAGES": 4},
-            args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype), Arg("ready", "*u8"), Arg("split_from", "i32")),
+            defines={"STAGES": 4, "SPLIT_FROM": SPLIT_FROM},
+            args=(*args("x dy B C", TENSOR_MAP), *_pairs_args(dtype), Arg("ready", "*u8")),
             tile={"tokens": CHUNK, "channels": BLOCK_P},
         )
         for dstate, states in ((64, 64), (MAX_DSTATE, 128)):

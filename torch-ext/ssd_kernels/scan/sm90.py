@@ -16,7 +16,7 @@ from ..runtime.route import Route
 from ..runtime.tensors import ceil_div, dtype_code
 from .problem import Problem, Sweep
 from .routes import CHAINS, LOOKAHEAD, MAX_STATE_TILES
-from .sm90_schedule import MAX_CUTS, chains_per_group, chunk_programs, schedule, split_from
+from .sm90_schedule import MAX_CUTS, chains_per_group, chunk_programs, schedule
 
 
 def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
@@ -64,7 +64,7 @@ def _launch_chunks(route: Route, problem: Problem, work: SimpleNamespace, progra
 
 def launch_pairs(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
     work.ready = problem.empty(chunks + problem.max_spans * problem.groups, 3, 8, dtype=torch.uint8)  # see chunks.cuh
-    _launch_chunks(route, problem, work, chunk_programs(problem, work)[0], split_from=split_from())
+    _launch_chunks(route, problem, work, chunk_programs(problem, work.slices)[0])
 
 
 def launch_projections(route: Route, problem: Problem, work: SimpleNamespace, chunks: int) -> None:
@@ -74,4 +74,4 @@ def launch_projections(route: Route, problem: Problem, work: SimpleNamespace, ch
         states = getattr(work, name)
         maps[name] = tensor_map(index, operand(None if states is None else states.transpose(1, 2)))
     edges = (work.initial is not None) | (work.d_final is not None) << 1
-    _launch_chunks(route, problem, work, chunk_programs(problem, work)[1], edges=edges, **maps)
+    _launch_chunks(route, problem, work, chunk_programs(problem, work.slices)[1], edges=edges, **maps)

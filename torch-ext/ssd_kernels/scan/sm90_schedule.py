@@ -1,4 +1,4 @@
-"""Decides how a Hopper sweep fills the GPU. csrc/scan/sm90/sweep_scheduler.cuh carries that out.
+"""Decides how Hopper's scan kernels fill the GPU. csrc/scan/sm90/sweep_scheduler.cuh carries that out for a sweep.
 
 No bit depends on it. Times here are counted in the time that an SM takes for one block of a pair of chains.
 """
@@ -6,16 +6,15 @@ No bit depends on it. Times here are counted in the time that an SM takes for on
 from __future__ import annotations
 
 import functools
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from ..common.routes import BLOCK, BLOCK_P, CHUNK, IN_PLACE, LEAVES_SMS, LOOKS_AHEAD, MAX_SEGMENTS, WRAPS
 from ..runtime.tensors import ceil_div
 from .problem import Problem
-from .routes import CHAINS, FORWARD, STATES, TEAM
+from .routes import CHAINS, FORWARD, SPLIT_FROM, STATES, TEAM
 
 MAX_CUTS = 16  # each has 16 bits
-_LOOKAHEAD_PACE = 0.16  # the time in which lookahead.cu takes a block
+_LOOKAHEAD_PACE = 0.15  # the time in which lookahead.cu takes a block
 _START = 2.0  # of a thread block, or of a handoff
 _MIN_LOOKAHEAD_BLOCKS = 48
 
@@ -49,7 +48,7 @@ def schedule(problem: Problem, slot: str, flags: int) -> Schedule:
         ends = _ends(blocks, 2 * tiles, problem.length % BLOCK > 0, early, late)
         return Schedule(pairs * len(ends), dealt.flags | LOOKS_AHEAD, ends)
     programs = sms // TEAM * TEAM
-    if pairs > sms and programs and blocks >= 8 * tiles and -pairs % programs * blocks > 2 * _START * programs:
+    if pairs > sms and programs and blocks >= 8 * tiles and -pairs % programs * blocks > 3 * _START * programs:
         return Schedule(programs, WRAPS)
     return dealt
 
@@ -80,29 +79,21 @@ def _ends(blocks: int, shortest: int, is_ragged: bool, early: int, late: int) ->
     return tuple(end for end in ends if end > 0)
 
 
-SPLIT, TOGETHER, SHARE = 12, True, 0
+def chunk_programs(problem: Problem, slices: int) -> tuple[int, int]:
+    """The thread blocks of pairs.cu and of projections.cu, whose items have `slices` of dstate.
 
-
-def split_from() -> int:
-    return SPLIT
-
-
-def chunk_programs(problem: Problem, work: SimpleNamespace) -> tuple[int, int]:
-    """The thread blocks of pairs.cu and of projections.cu. Where there are states to read, the two share the SMs."""
+    The two share the SMs if they can keep in step. Their items must then be whole chunks, and take about as long.
+    """
     if not problem.tokens:
         return 0, 0
-    sms, pieces = problem.device.sm_count // 2 * 2, 1 + (chains_per_group(problem) >= SPLIT)
+    sms, is_split = problem.device.sm_count // 2 * 2, chains_per_group(problem) >= SPLIT_FROM
+    is_packed, by_pairs, by_projections = problem.spans is not None, 6 if is_split else 3, 4 * slices
     chunks = (
-        problem.batch * ceil_div(problem.length, CHUNK)
-        if problem.spans is None
-        else problem.tokens // CHUNK + problem.max_spans
+        problem.max_spans + problem.tokens // CHUNK if is_packed else problem.batch * ceil_div(problem.length, CHUNK)
     )
-    lists, by_pairs, by_projections = chunks * problem.groups, 3 * pieces, 4 * work.slices
+    lists = chunks * problem.groups
     pairs, projections = min(ceil_div(lists * by_pairs, 2) * 2, sms), min(lists * by_projections, sms)
-    if not TOGETHER or problem.length <= CHUNK or pairs + projections <= sms:
+    if is_packed or not is_split or problem.length <= CHUNK or pairs + projections <= sms:
         return pairs, projections
-    if pieces == 1 or problem.dstate <= 64:
-        by_projections = by_projections * 3 // 4 if TOGETHER == 2 else by_projections
     teams = max(sms // (by_pairs + by_projections), 1)
-    pairs = SHARE or ceil_div(teams * by_pairs, 2) * 2
-    return pairs, max(min(teams * by_projections if not SHARE else sms, sms - pairs), 1)
+    return teams * by_pairs, teams * by_projections
