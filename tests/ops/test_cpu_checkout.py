@@ -62,6 +62,7 @@ CALLS = {
 }
 CALLS["attention"] = lambda k: k.attention(*[torch.ones(1, 2, 1, 4, requires_grad=True)] * 3)
 CALLS["attention_backward"] = lambda k: CALLS["attention"](k).sum().backward()
+CALLS["conv2d"] = CALLS["conv2d_backward"] = partial(public, "conv2d")
 CALLS.update(conv_backward=CALLS["conv"], norm_backward=CALLS["norm"])
 CALLS["residual_norm"] = CALLS["residual_norm_backward"] = lambda k: k.rms_norm_fn(*ones((2, 4), 4, 4, (2, 4)))
 CALLS["varlen_states"] = CALLS["varlen_states_backward"] = lambda k: k.causal_conv1d_varlen_states(

@@ -36,6 +36,7 @@ def test_a_fake_has_the_form_of_the_results_and_a_call_survives_flattening(k, de
     function, given = calls(k, device)[name]
     first = next(iter(given.values()))
     trains = name in ("scan", "mixer", "conv", "layernorm", "linear", "residual_norm", "varlen_states", "attention")
+    trains |= name == "conv2d"
     first.requires_grad_(trains)
     with Operators(k) as operators:
         results = function(**given)

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from ssd_qualify.checks import replay
 from ssd_qualify.checks.attention.subject import Attention
+from ssd_qualify.checks.conv2d.subject import Conv2d
 from ssd_qualify.checks.fp8.product import Scaled
 from ssd_qualify.checks.fp8.quantization import Quantized
 from ssd_qualify.checks.stream.subject import Session
@@ -15,7 +16,7 @@ def expect_nothing(k, monkeypatch):
         monkeypatch.setattr(Trial, name, lambda *_, **__: None)
     monkeypatch.setattr(replay, "capture", lambda call, device: (SimpleNamespace(replay=lambda: None), call()))
     monkeypatch.setattr(Attention, "judge", lambda *_: None)  # its oracle is quadratic
-    for subject in (Scaled, Quantized):  # theirs are slow on a CPU
+    for subject in (Scaled, Quantized, Conv2d):  # theirs are slow on a CPU
         monkeypatch.setattr(subject, "judge", lambda *_: None)
     # A rewind is checked against lengths that only the kernels advance.
     monkeypatch.setattr(Session, "overdraw", lambda *_: None)

@@ -48,6 +48,7 @@ def calls(k, device, length=3):
     conv.update(initial_states=draw(1, 4, 2), return_final_states=True, dilation=2)
     step = {"x": draw(1, 4, length), "conv_state": draw(2, 4, 2), "weight": draw(4, 2), "bias": draw(4)}
     step.update(cache_seqlens=integers(1), conv_state_indices=integers(1), cu_seqlens=integers(0, length))
+    image = {"input": draw(1, 4, length, 3), "weight": draw(2, 2, 1, 2), "bias": draw(2)}
     grouped = {"a": draw(length, 8), "b": draw(2, 8, 8), "row_counts": integers(1, length - 1)}
     pieces = {"x": draw(1, length, 16), "weight": draw(16, 2), "bias": draw(16)}
     block = {"x": draw(length, 8), "weight": draw(8), "bias": draw(8), "residual": draw(length, 8)}
@@ -95,6 +96,7 @@ def calls(k, device, length=3):
         "state_update": (k.selective_state_update, update),
         "conv": (k.causal_conv1d_fn, conv),
         "conv_update": (k.causal_conv1d_update, step),
+        "conv2d": (k.conv2d, {**image, "stride": (1, 2), "padding": 1, "dilation": (2, 1), "groups": 2}),
         "rmsnorm": (k.rmsnorm_fn, norm()),
         "layernorm": (k.layernorm_fn, {**norm(), "is_rms_norm": False}),
         "residual_norm": (k.layer_norm_fn, {**block, "eps": 0.125, "dropout_p": 0.0, "prenorm": True}),
@@ -128,6 +130,7 @@ OPERATIONS = (
     *("batched_gemm", "grouped_gemm", "linear", "cache.scan", "cache.conv"),
     *("residual_norm", "varlen_states"),
     *("attention", "attention_into"),
+    "conv2d",
     *("paged_conv", "paged_decode", "paged_prefill", "paged_cache", "sharded_rmsnorm"),
     *("gated_activation", "row_mean", "token_logprobs", "combine_experts"),
     *("quantize", "scaled_gemm", "fp8_linear"),

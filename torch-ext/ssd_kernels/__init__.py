@@ -4,6 +4,7 @@ from . import layers
 from .attention.api import attention
 from .conv.api import causal_conv1d_fn, causal_conv1d_update
 from .conv.varlen_states import causal_conv1d_varlen_states
+from .conv2d.api import conv2d
 from .distributed import context_parallel_scan
 from .explanation import explain
 from .fp8.api import grouped_scaled_gemm, quantize, scaled_gemm
@@ -39,6 +40,7 @@ __all__ = [
     "causal_conv1d_varlen_states",
     "combine_experts",
     "context_parallel_scan",
+    "conv2d",
     "explain",
     "force_route",
     "gated_activation",

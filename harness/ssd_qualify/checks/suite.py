@@ -19,6 +19,7 @@ _PLANS += ("residual_norm", "varlen_states", "attention")
 _PLANS += ("rowwise", "gemm_backward")
 _PLANS += ("paged",)
 _PLANS += ("fp8",)
+_PLANS += ("conv2d",)
 
 _BY_OPERATION: dict[str, Sequence[Check]] = {
     operation: checks

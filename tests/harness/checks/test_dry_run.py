@@ -20,6 +20,7 @@ OPS += ("attention", "attention_backward")
 OPS += ("rowwise", "rowwise_backward", "gemm_backward")
 OPS += ("paged_conv", "paged_decode", "paged_prefill")
 OPS += ("scaled_gemm", "quantize")
+OPS += ("conv2d", "conv2d_backward")
 GEMM_STAGES = {"gemm.copy", "gemm.ends", "gemm.transpose"}
 MAX_GRID = (2**31 - 1, 2**16 - 1, 2**16 - 1)
 

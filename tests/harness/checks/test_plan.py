@@ -52,6 +52,8 @@ TABLE = [
     route("tails", ["varlen_states.gather", "varlen_states_backward.scatter"], TAILS, dtype="bf16"),
     route("attend", ["attention.forward", "attention_backward.keys"], {"rows": 64, "piece": 1024}, dtype="bf16"),
     route("paged", ["paged_conv.pieces", "paged_decode.pieces", "paged_prefill.move"], {"channels": 8}, dtype="bf16"),
+    *(route(name, ["conv2d.product", "conv2d_backward.input"], TILE, dtype="bf16") for name in ("image", "images")),
+    route("filters", ["conv2d_backward.filters"], TILE, dtype="bf16"),
     route("moments", ["norm.moments"], {"columns": 4096}),
     route("step", ["stream.step"], dtype="bf16", max_dstate=128),
     route("pieces", ["stream.plan"]),

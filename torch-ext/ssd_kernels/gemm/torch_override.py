@@ -1,4 +1,4 @@
-"""Sends torch's own matrix products through these kernels for a while.
+"""Sends torch's own matrix products, and on request its 2-D convolutions, through these kernels for a while.
 
 The kernels are registered under the dispatch key BackendSelect, which every call passes after autocast and autograd
 and just before its device's kernel. So torch's kernels stay in place to take what these cannot, on every release of
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..conv2d.torch_override import convolution, convolution_backward
 from ..runtime import modes, torch_compat
 from ..runtime.device import INTERPRETING, has_cpu_path
 from ..runtime.tensors import DTYPE_NAMES, checked_flag
@@ -31,14 +32,17 @@ _aten = torch.ops.aten
 class _Block(NamedTuple):
     precision: str
     strict: bool
+    conv2d: bool
     warned: set[tuple[str, torch.dtype]]
 
 
 _blocks: list[_Block] = []  # the last one rules
-_registered: list[torch.library.Library] = []
+_registered: dict[Callable[[torch.library.Library], None], torch.library.Library] = {}
 
 
-def override_torch(*, precision: str = "exact", strict: bool = False) -> contextlib.AbstractContextManager[None]:
+def override_torch(
+    *, precision: str = "exact", strict: bool = False, conv2d: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """Inside the `with` block, and in every thread, torch's mm, addmm, bmm and linear on a GPU run these kernels.
 
     So do `matmul` of matrices, `nn.Linear` and their gradients.
@@ -46,9 +50,10 @@ def override_torch(*, precision: str = "exact", strict: bool = False) -> context
     precision:  for float32, as in `gemm`. torch's own TF32 switches are not consulted.
     strict:     a dtype that these kernels lack, such as float64, raises ValueError. Otherwise it is left to torch,
                 with a warning.
+    conv2d:     2-D convolutions and their gradients run `conv2d` too, in inner blocks as well. Transposed ones do not.
     """
     check_precision(precision)
-    return _overriding(_Block(precision, checked_flag("strict", strict), set()))
+    return _overriding(_Block(precision, checked_flag("strict", strict), checked_flag("conv2d", conv2d), set()))
 
 
 @contextlib.contextmanager
@@ -56,18 +61,42 @@ def _overriding(block: _Block) -> Iterator[None]:
     try:
         with modes.lock:
             _blocks.append(block)
-            if not _registered:
-                _registered.append(torch.library.Library("aten", "IMPL"))
-                _register(_registered[0])
+            _update_dispatch_table()
         yield
     finally:
         with modes.lock:
             _blocks[:] = [other for other in _blocks if other is not block]
-            if _registered and not _blocks:
-                torch_compat.destroy(_registered.pop())
+            _update_dispatch_table()
 
 
-def _register(library: torch.library.Library) -> None:
+def _update_dispatch_table() -> None:
+    wanted = {_register_products: bool(_blocks), _register_convolutions: any(block.conv2d for block in _blocks)}
+    for register, is_wanted in wanted.items():
+        if is_wanted and register not in _registered:
+            _registered[register] = torch.library.Library("aten", "IMPL")
+            register(_registered[register])
+        elif register in _registered and not is_wanted:
+            torch_compat.destroy(_registered.pop(register))
+
+
+def _register_convolutions(library: torch.library.Library) -> None:
+    """The weight is an operator's second or third argument, and `transposed` is five after it."""
+
+    def intercept(operator: Any, kernel: Callable[..., Any], at: int, keys: Any, *arguments: Any) -> Any:
+        keys, weight = torch_compat.below_backend_select(keys), arguments[at]
+        asking = [block for block in _blocks if block.conv2d]
+        if asking and keys.highestPriorityTypeId() in _SERVED and weight.ndim == 4 and not arguments[at + 5]:
+            if weight.dtype in DTYPE_NAMES:
+                return kernel(*arguments)
+            _decline(asking[-1], "conv2d", weight.dtype)
+        return operator.redispatch(keys, *arguments)
+
+    kernels = (_aten.convolution.default, convolution, 1), (_aten.convolution_backward.default, convolution_backward, 2)
+    for each in kernels:
+        library.impl(each[0], functools.partial(intercept, *each), "BackendSelect", with_keyset=True)
+
+
+def _register_products(library: torch.library.Library) -> None:
     kernels: tuple[tuple[Any, Callable[..., torch.Tensor | None]], ...] = (
         *((overload, _mm) for overload in (_aten.mm.default, _aten.mm.out)),
         *((overload, _addmm) for overload in (_aten.addmm.default, _aten.addmm.out)),

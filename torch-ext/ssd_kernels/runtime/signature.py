@@ -7,7 +7,7 @@ from typing import Any
 
 SymInt = int  # annotates an integer that a compiled graph need not fix
 
-_TYPES = {"torch.Tensor": "Tensor", "torch.dtype": "ScalarType", "Sequence[float]": "float[]"}
+_TYPES = {"torch.Tensor": "Tensor", "torch.dtype": "ScalarType", "Sequence[float]": "float[]", "Sequence[int]": "int[]"}
 
 
 def _annotations(fields: Any) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Qualifies the routes of the 2-D convolution."""
