@@ -11,6 +11,7 @@ from .fp8.api import grouped_scaled_gemm, quantize, scaled_gemm
 from .gemm.api import batched_gemm, gemm, grouped_gemm, linear
 from .gemm.torch_override import override_torch
 from .inspection import force_route, inspect_route, override_route, routes
+from .integrations.fusion.backend import Fusion
 from .integrations.mamba_ssm import patch_mamba_ssm, unpatch_mamba_ssm
 from .integrations.transformers import switch, switch_back
 from .mixer.api import mamba_split_conv1d_scan_combined
@@ -28,6 +29,7 @@ from .stream.cache import StreamCache
 from .stream.paged import PagedStreamCache
 
 __all__ = [
+    "Fusion",
     "LayerNorm",
     "PagedStreamCache",
     "RMSNorm",

@@ -127,3 +127,25 @@ def schema_of(operator: Any) -> Any:
 
 def destroy(library: torch.library.Library) -> None:
     library._destroy()  # type: ignore[no-untyped-call]
+
+
+def example_of(node: Any) -> Any:
+    """What a node of a captured graph gives, with tensors that hold no values. None if it gives nothing."""
+    return node.meta.get("example_value")
+
+
+def copy_example(source: Any, node: Any) -> None:
+    """Along with the source's lines and modules."""
+    node.meta.update({key: value for key, value in source.meta.items() if key != "unbacked_bindings"})
+
+
+def is_plain_example(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a dense tensor of an `ORDINARY` class."""
+    return type(tensor) is torch._subclasses.FakeTensor and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def find_backend(backend: Any, settings: dict[str, Any]) -> Callable[..., Any]:
+    """One of torch.compile's, with its `mode` and `options`."""
+    wrapper: Any = torch._TorchCompileInductorWrapper if backend == "inductor" else torch._TorchCompileWrapper
+    leading = () if backend == "inductor" else (backend,)
+    return wrapper(*leading, settings.get("mode"), settings.get("options"), None)  # type: ignore[no-any-return]

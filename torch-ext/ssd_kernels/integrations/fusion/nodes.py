@@ -1,0 +1,87 @@
+"""Reads the nodes of a graph that torch.compile has captured, whichever way the model spelled them."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.nn import functional
+
+from ...gemm.op import gemm
+from ...runtime.torch_compat import example_of, unsafe_view
+
+_OTHER_PRODUCTS = "einsum", "tensordot", "baddbmm", "addbmm", "mv", "addmv", "inner", "bilinear"
+# For each kind of node: its parameters, and then the functions and the tensors' methods that spell it.
+_SPELLINGS: dict[str, tuple[Any, ...]] = {
+    "linear": ("input weight bias", functional.linear),
+    "matmul": ("input other", operator.matmul, torch.matmul, torch.linalg.matmul, "matmul", "__matmul__"),
+    "mm": ("input mat2", torch.mm, torch.bmm, "mm", "bmm"),
+    "addmm": ("input mat1 mat2", torch.addmm, "addmm"),
+    "gemm": (" ".join(each.split()[1] for each in gemm.signature.parameters.split(", ")), gemm.operator),
+    "other product": ("", *_OTHER_PRODUCTS, *(getattr(torch, name) for name in _OTHER_PRODUCTS), "addmm_", "baddbmm_"),
+    "add": ("input other", operator.add, operator.iadd, torch.add, "add", "add_"),
+    "mul": ("input other", operator.mul, operator.imul, torch.mul, "mul", "mul_"),
+    "div": ("input other", operator.truediv, operator.itruediv, torch.div, "div", "div_"),
+    "relu": ("input inplace", functional.relu, torch.relu, torch.relu_, "relu", "relu_"),
+    "gelu": ("input approximate", functional.gelu),
+    "silu": ("input inplace", functional.silu),
+    "clamp": ("input min max", torch.clamp, torch.clip, "clamp", "clamp_", "clip"),
+    "dropout": ("input p training inplace", functional.dropout),
+    "view": (
+        "input",
+        torch.reshape,
+        torch.flatten,
+        unsafe_view,
+        "view",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "contiguous",
+    ),
+    "size": ("input", "size", "stride", "numel", "dim"),
+}
+_KINDS = {target: kind for kind, (_, *targets) in _SPELLINGS.items() for target in targets}
+_IN_PLACE = operator.iadd, operator.imul, operator.itruediv
+PRODUCTS = "linear", "matmul", "mm", "addmm", "gemm", "other product"
+
+
+class Declined(Exception):
+    """Says why a node is left as it is."""
+
+
+def kind_of(node: Node) -> str | None:
+    return _KINDS.get(node.target) if node.op in ("call_function", "call_method") else None
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    if "out" in node.kwargs:
+        raise Declined("it writes to `out`")
+    return {**dict(zip(_SPELLINGS[_KINDS[node.target]][0].split(), node.args)), **node.kwargs}
+
+
+def is_in_place(node: Node) -> bool:
+    """Of a node whose kind is known."""
+    if "out" in node.kwargs or node.target in _IN_PLACE or re.search("[a-z]_$", name_of(node)):
+        return True
+    return bool(arguments_of(node).get("inplace"))
+
+
+def tensor_of(argument: Any) -> torch.Tensor | None:
+    """The tensor without values that stands for an argument, if that is one."""
+    example = example_of(argument) if isinstance(argument, Node) else None
+    return example if isinstance(example, torch.Tensor) else None
+
+
+def place_of(node: Node) -> str:
+    """The innermost line of the model's source that is not torch's or this package's."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    libraries = torch.__path__[0], __file__.rpartition("integrations")[0]
+    path, line = next((frame for frame in reversed(frames) if not frame[0].startswith(libraries)), ("", ""))
+    return f"{path.rpartition('/')[2]}:{line}" if path else ""
