@@ -110,6 +110,16 @@ def test_the_prefill_and_the_steps_of_the_decode_check_take_different_paths(k, d
     assert joins(1) and not joins(1030 if device.type == "cuda" else 40)
 
 
+@pytest.mark.on_device
+@pytest.mark.parametrize("place", range(3), ids="qkv")
+def test_out_may_be_an_input(k, device, place):
+    """The head is wide enough for several programs to share its channels."""
+    tensors = draw(5, 5, 1, 1, headdim=136, device=device)
+    expected = k.attention(*tensors)
+    assert k.attention(*tensors, out=tensors[place]) is tensors[place]
+    assert torch.equal(tensors[place], expected)
+
+
 def test_compiled_training_has_eagers_bits(cpu):
     torch.compiler.reset()
     compiled = torch.compile(cpu.attention, fullgraph=True, dynamic=True, backend="aot_eager")

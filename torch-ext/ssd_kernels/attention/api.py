@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from ..runtime.tensors import checked_flag
+from ..gemm.operands import overlaps
+from ..runtime.tensors import check_tensor, checked_flag
+from ..runtime.torch_compat import is_observed
 from . import op
 from .call import Call
 from .validation import checked, checked_scale, checked_window
@@ -42,7 +44,7 @@ def attention(
         cu_seqlens_k: the same for k and v. The default is `cu_seqlens`.
         block_table: (sequences, pages of a sequence). k and v are then (pages, page_size, key_heads, headdim), and
             sequence s has the first key_ends[s] keys of the pages that row s lists. There is no gradient.
-        out: a tensor with q's shape and dtype, to be filled. There is no gradient.
+        out: a tensor with q's shape and dtype, to be filled. It may overlap the inputs. There is no gradient.
 
     Returns:
         `out`, or a contiguous tensor with q's shape and dtype.
@@ -51,5 +53,17 @@ def attention(
     call = Call(q, k, v, key_starts, key_ends, cu_seqlens, cu_seqlens_k, block_table, out, *options)
     if out is None:
         return op.attention.check_and_call(checked, call)[0]  # type: ignore[no-any-return]
+    if _may_overlap(out, (q, k, v)):  # one program would overwrite what another has yet to read
+        call = checked(call)
+        staged = out.clone()
+        op.attention_into(call._replace(out=staged))
+        return out.copy_(staged)
     op.attention_into.check_and_call(checked, call)
     return out
+
+
+def _may_overlap(out: torch.Tensor, inputs: tuple[torch.Tensor, ...]) -> bool:
+    """A traced tensor has no address to tell by."""
+    for name, tensor in zip(("q", "k", "v", "out"), (*inputs, out)):
+        check_tensor(name, tensor)
+    return is_observed((out, *inputs)) or overlaps(out, inputs)

@@ -11,7 +11,7 @@ import torch
 from ..gemm import routes as flag
 from ..gemm import selection, step
 from ..gemm.call import ACTIVATIONS, RESIDUAL_OPS
-from ..gemm.operands import Layout, check_distinct, matrix_of, span
+from ..gemm.operands import Layout, check_distinct, matrix_of, overlaps
 from ..runtime.device import Device, device_of
 from ..runtime.dispatch import Selector
 from ..runtime.launcher import launch
@@ -110,17 +110,12 @@ def _scaling(call: Product, of_a: Sharing, of_b: Sharing) -> str:
 def _result(call: Product, vector: int) -> torch.Tensor:
     """Where the kernel writes. That is `out` if it is made of whole vectors, and overlaps no input."""
     out, (m, n) = call.out, (call.a.shape[0], call.b.shape[-2])
-    if out is not None and is_in_vectors(out, vector) and not _overlaps(out, call[:6]):
+    if out is not None and is_in_vectors(out, vector) and not overlaps(out, call[:6]):
         return out
     result = empty((m, n + -n % vector), call.out_dtype, call.a.device)
     if out is not None and call.beta:
         result[:, :n].copy_(out)
     return result
-
-
-def _overlaps(out: torch.Tensor, inputs: Sequence[Any]) -> bool:
-    start, end = out.data_ptr(), out.data_ptr() + span(out)
-    return any(each is not None and start - span(each) < each.data_ptr() < end for each in inputs)
 
 
 def _layout(tensor: torch.Tensor | None) -> Layout:

@@ -101,6 +101,11 @@ def span(tensor: torch.Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
 
 
+def overlaps(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> bool:
+    start, end = out.data_ptr(), out.data_ptr() + span(out)
+    return any(each is not None and start - span(each) < each.data_ptr() < end for each in inputs)
+
+
 def is_aliased(addresses: Sequence[int], spans: Sequence[tuple[int, int]]) -> bool:
     """Whether `out` may share memory with an input. `spans` holds (place, span) of `out`, then of the inputs."""
     start = addresses[OUT]
