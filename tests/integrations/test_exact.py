@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import sys
 import warnings
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._pytree import tree_map
 
 from tests.support.exact_cases import MODES, gap, generate, padded, prompts, train_logits, whole_model
@@ -152,6 +154,38 @@ def test_single_padded_tokens_and_an_assistant_keep_the_gap_at_zero(cpu):
     assert gap(*(torch.stack(generate(model, tokens, mask, prefill_chunk_size=n).logits) for n in (1, None))) == 0
     drafted = generate(model, tokens[:1], mask[:1], assistant_model=exact(cpu, "nemotron_h").eval())
     assert gap(torch.stack(drafted.logits), torch.stack(generate(model, tokens[:1], mask[:1]).logits)) == 0
+
+
+@pytest.mark.parametrize("family", ("mamba2", "bamba"))
+def test_a_second_turn_is_exact_or_refused(cpu, family, monkeypatch):
+    model, (tokens, mask) = exact(cpu, family), prompts(CPU, (9,))
+    wanted = torch.stack(generate(model, tokens, mask).logits)
+
+    def second_turn(name="past_key_values", **options):
+        first = generate(model, tokens[:, :5], mask[:, :5], max_new_tokens=1, prompt_lookup_num_tokens=2)
+        return torch.stack(generate(model, tokens, mask, **{name: cache_of(first)}, **options).logits)
+
+    assert gap(second_turn(), wanted) == 0
+    if family == "mamba2":
+        assert gap(second_turn("cache_params"), wanted) == 0
+    with pytest.raises(ValueError, match="cannot continue a filled cache with prompt lookup"):
+        second_turn(prompt_lookup_num_tokens=2)
+    if Version(sys.modules["transformers"].__version__) >= Version("5.27"):
+        assert gap(second_turn(prefill_chunk_size=3), wanted) == 0
+    monkeypatch.setattr("transformers.__version__", "5.17.0")
+    with pytest.raises(ValueError, match="cannot continue a filled cache with prefill_chunk_size"):
+        second_turn(prefill_chunk_size=3)
+
+
+@pytest.mark.parametrize(("name", "value"), [("is_causal", False), ("output_attentions", True)])
+def test_an_option_that_attention_would_ignore_is_refused(cpu, name, value):
+    model, (tokens, _) = exact(cpu), prompts(CPU, (4,))
+    with pytest.raises(ValueError, match=f"^{name} is"):
+        model(tokens, **{name: value})
+    setattr(model.config, name, value)
+    with pytest.raises(ValueError, match=f"^{name} is"):
+        model(tokens)
+    assert model(tokens, **{name: not value}).logits.isfinite().all()
 
 
 def test_a_cache_that_cannot_be_right_is_refused(cpu):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -71,6 +72,7 @@ class _Pass:
         mask = given.get("attention_mask")
         if isinstance(mask, _Marked):
             given.update(mask.keywords, attention_mask=mask.mask)
+        _check_attention(model.config, given)
         self.inputs = {name: given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None}
         if len(self.inputs) != 1:
             raise ValueError("the model needs either input_ids or inputs_embeds")
@@ -194,6 +196,17 @@ class _Pass:
         return type(output), tree_map_only(torch.Tensor, batch.scattered, dict(output))
 
 
+def _check_attention(config: Any, given: dict[str, Any]) -> None:
+    """Refuses the options of transformers' own attention that ours would ignore."""
+    if config.model_type == "mamba2":
+        return
+    is_causal, shows_weights = given.get("is_causal"), given.get("output_attentions")
+    if not (getattr(config, "is_causal", True) if is_causal is None else is_causal):
+        raise ValueError("is_causal is false, but an exact model's attention is causal")
+    if config.output_attentions if shows_weights is None else shows_weights:
+        raise ValueError("output_attentions is set, but an exact model never forms the weights of its attention")
+
+
 def head_members(cls: Any, look_over: Callable[[nn.Module], None]) -> dict[str, Any]:
     """`generate` gets an ExactCache, after `look_over(model)`.
 
@@ -204,7 +217,7 @@ def head_members(cls: Any, look_over: Callable[[nn.Module], None]) -> dict[str, 
     own_name = _cache_name(names)
     generating_name = "past_key_values" if own_name == "cache_params" else own_name
 
-    def _prepare_cache_for_generation(self: Any, config: Any, keywords: dict[str, Any], *_: Any, **__: Any) -> None:
+    def _prepare_cache_for_generation(self: Any, config: Any, keywords: Any, mode: Any, *_: Any, **__: Any) -> None:
         if config.cache_implementation not in (None, "dynamic"):
             raise ValueError(
                 f"cache_implementation is {config.cache_implementation!r}, but an exact model has a cache of its own; "
@@ -213,8 +226,12 @@ def head_members(cls: Any, look_over: Callable[[nn.Module], None]) -> dict[str, 
         if (config.prompt_lookup_num_tokens or 0) > MAX_WINDOW:
             raise ValueError(f"prompt_lookup_num_tokens is {config.prompt_lookup_num_tokens}, above {MAX_WINDOW}")
         look_over(self)
-        given = [adopted(keywords[name]) for name in _CACHE_NAMES if keywords.get(name) is not None]
-        if not given and config.use_cache is not False:
+        given = [adopted(keywords.pop(name)) for name in _CACHE_NAMES if keywords.get(name) is not None]
+        if given:
+            keywords[generating_name] = given[0]  # only under this name does `generate` skip the tokens that it holds
+            if given[0].get_seq_length():
+                _check_continuation(config, mode)
+        elif config.use_cache is not False:
             keywords[generating_name] = ExactCache()
             if config.is_assistant:
                 keywords[generating_name].activate_past_recording()
@@ -236,12 +253,27 @@ def head_members(cls: Any, look_over: Callable[[nn.Module], None]) -> dict[str, 
             output[generating_name] = cache
         return output
 
+    def _validate_model_kwargs(self: Any, keywords: dict[str, Any]) -> None:
+        cls._validate_model_kwargs(self, {name: each for name, each in keywords.items() if name != generating_name})
+
     members = {"_prepare_cache_for_generation": _prepare_cache_for_generation, "_is_stateful": False}
     if own_name == "cache_params":
-        members["forward"] = forward
+        members.update(forward=forward, _validate_model_kwargs=_validate_model_kwargs)
     if cls.config_class.model_type == "mamba2":
         members["prepare_inputs_for_generation"] = prepare_inputs_for_generation
     return members
+
+
+def _check_continuation(config: Any, mode: Any) -> None:
+    """In these modes `generate` feeds a filled cache the tokens that it already holds, which nothing can tell."""
+    release = tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+    if mode == "assisted_generation":
+        cause = "prompt lookup or an assistant"
+    elif config.prefill_chunk_size is not None and release < (5, 27):
+        cause = "prefill_chunk_size before 5.27"
+    else:
+        return
+    raise ValueError(f"transformers cannot continue a filled cache with {cause}; pass all the tokens and no cache")
 
 
 def _parameters(forward: Any) -> list[str]:
