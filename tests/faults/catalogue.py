@@ -77,7 +77,7 @@ FAULTS = (
           "bias + batch * bias_step", "bias",
           "gemm.batched", "differs from single calls"),
     Fault("a group that starts at a tile's edge", TILE,
-          " + _start_of(batch, ends, m, batches) % TILE_M", "",
+          " + start_of(batch, ends, m, batches) % TILE_M", "",
           "gemm.grouped", "differs from single calls"),
     Fault("a huge row count taken for none", "gemm/ends_kernel.py",
           "tl.minimum(tl.maximum(rows, 0), m)", "tl.minimum(tl.maximum(rows, 0), m) - (rows > m) * m",

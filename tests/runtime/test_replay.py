@@ -140,14 +140,14 @@ def test_a_replay_enters_the_context_in_a_new_thread(k, driver, known):
 
 
 def test_a_replay_that_overtakes_another_leaves_its_parameters_alone(k, driver, known):
-    arena, launch, others = Arena(), driver.library.cuLaunchKernel, inputs(CPU, **MODEL)
+    arena, launch, others = Arena(), driver.library.cuLaunchKernelEx, inputs(CPU, **MODEL)
 
     def call(given, start):
         arena.rewind(start)
         scan_of(k, given)
 
     def overtaken(*arguments):
-        driver.library.cuLaunchKernel = launch
+        driver.library.cuLaunchKernelEx = launch
         with ThreadPoolExecutor(1) as pool:
             pool.submit(call, others, 4096).result()
         return launch(*arguments)
@@ -157,7 +157,7 @@ def test_a_replay_that_overtakes_another_leaves_its_parameters_alone(k, driver, 
 
     with mock.patch("torch.empty", arena), only_replays(k):
         expected = launches(others, 4096) + launches(known, 0)
-        with mock.patch.object(driver.library, "cuLaunchKernel", overtaken):
+        with mock.patch.object(driver.library, "cuLaunchKernelEx", overtaken):
             assert launches(known, 0) == expected and expected[0] != expected[-1]
 
 

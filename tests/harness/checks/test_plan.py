@@ -44,6 +44,7 @@ TABLE = [
     route("ends", ["gemm.ends"], {"groups": 256}),
     route("other_sweep", ["scan.forward"], {"tokens": 64}, ["gfx942"], dtype="bf16", max_dstate=64),
     route("sweep", ["scan.forward", "scan_backward.states"], {"tokens": 64}, dtype="fp16", max_dstate=64),
+    route("lookahead", ["scan.lookahead", "scan_backward.reverse_lookahead"], {"tokens": 64}, dtype="fp16"),
     route("conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], dtype="bf16", max_width=4),
     route("wide_conv", ["conv.forward", "conv_backward.tokens", "conv_update.pieces"], max_width=8),
     route("update", ["state_update.token"], {"elements": 2048}, dtype="fp32", quads=True, max_dstate=256),
@@ -66,6 +67,7 @@ TABLE = [
     route("scaled", ["scaled_gemm.product"], TILE, dtype="bf16"),
     route("other_scaled", ["scaled_gemm.product"], {**TILE, "n": 256}, dtype="bf16", scaling="blocks"),
     route("quantize", ["quantize.blocks"], kind="lines", dtype="bf16"),
+    route("squares", ["quantize.blocks"], kind="squares"),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
 ]
 
@@ -115,7 +117,7 @@ def test_only_routes_that_can_be_selected_must_agree():
 
 def test_options_narrow_the_plan():
     assert {case.route for case in cases_of(precisions=("tf32",))} == {"tf32"}
-    assert {case.route for case in cases_of(ops=("scan_backward",))} == {"sweep", "projections", "finish"}
+    assert {case.route for case in cases_of(ops=("scan_backward",))} == {"sweep", "lookahead", "projections", "finish"}
     (case,) = cases_of("wide", "gemm.boundaries", k_cases=(5, 5), tail_cases=(3,))
     assert (case.params["k"], case.params["rows"]) == (5, [131, 3])
     assert [case.params["count"] for case in cases_of("wide", "gemm.repeat")] == [100]

@@ -84,8 +84,7 @@ def test_a_known_call_still_answers_to_autograd(k, device):
     assert k.gemm(a, b).requires_grad
     with pytest.raises(ValueError, match="out is given"):
         k.gemm(a, b, out=out)
-    with pytest.raises(ValueError, match="grouped_gemm has none"):
-        k.grouped_gemm(a, b[None], counts)
+    assert k.grouped_gemm(a, b[None], counts).requires_grad
 
 
 @on_device
