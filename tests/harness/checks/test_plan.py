@@ -55,6 +55,7 @@ TABLE = [
     route("paged", ["paged_conv.pieces", "paged_decode.pieces", "paged_prefill.move"], {"channels": 8}, dtype="bf16"),
     *(route(name, ["conv2d.product", "conv2d_backward.input"], TILE, dtype="bf16") for name in ("image", "images")),
     route("filters", ["conv2d_backward.filters"], TILE, dtype="bf16"),
+    route("paged_plan", ["paged_prefill.plan"]),
     route("moments", ["norm.moments"], {"columns": 4096}),
     route("step", ["stream.step"], dtype="bf16", max_dstate=128),
     route("pieces", ["stream.plan"]),

@@ -1,9 +1,10 @@
 """Which cases of the paged functions each suite runs, from a route's `slots`, `admits` and `tile` alone."""
 
-from ..cases import Cases, Params, Scope, check
+from ..cases import Cases, Check, Params, Scope, check
 from ..formats import FLOATS
+from ..public.plan import Host, rows
 from ..soak import Workloads, soak_check
-from . import conv, decode, prefill
+from . import conv, decode, prefill, random_calls
 
 
 def _is_general(scope: Scope) -> bool:
@@ -121,16 +122,29 @@ def _prefill_soak(scope: Scope) -> Workloads:
         yield "", {"heads": 64}, ["heads"]
 
 
+def _public(host: Host) -> tuple[Check, ...]:
+    return rows(random_calls.stories, random_calls.compiled, host, "public", "have the bits of the unpaged function")
+
+
 _EVERY = "full quick sanitizer interpreter"
 
 CHECKS = {
-    "paged_conv": (check(conv.sessions, _sessions, _EVERY), soak_check(conv.soaked, _conv_soak)),
+    "paged_conv": (
+        check(conv.sessions, _sessions, _EVERY),
+        soak_check(conv.soaked, _conv_soak),
+        *_public(Host("paged_conv.pieces", {"usual": True, "single": False}, 1)),
+    ),
     "paged_decode": (
         check(decode.pieces, _pieces, _EVERY),
         check(decode.pieces, _waves, "sanitizer emulator", name="races"),
         check(decode.rounding, _rounding, "full quick interpreter"),
         check(decode.far_slots, _far_slots, "full", exclusive=True),
         soak_check(decode.soaked, _decode_soak),
+        *_public(Host("paged_decode.pieces", {"vectors": True, "single": False}, 1)),
     ),
-    "paged_prefill": (check(prefill.pieces, _prefills, _EVERY), soak_check(prefill.soaked, _prefill_soak)),
+    "paged_prefill": (
+        check(prefill.pieces, _prefills, _EVERY),
+        soak_check(prefill.soaked, _prefill_soak),
+        *_public(Host("paged_prefill.plan", {}, 1, stand_ins={})),
+    ),
 }
