@@ -153,3 +153,9 @@ def test_a_dependent_kernel_waits_before_it_reads_and_only_on_hopper(cpu):
         runtime.compiler.compile_triton(route, runtime.targets.TARGETS[n]).ptx for n in ("sm_90a", "sm_80")
     )
     assert hopper.index("griddepcontrol.wait") < hopper.index("ld.global") and "griddepcontrol" not in older
+
+
+def test_a_fresh_piece_with_no_tokens_leaves_its_slot_as_it_is(cpu):
+    state, weight, none = torch.ones(1, 4, 3), torch.ones(4, 4), torch.tensor([0, 0])
+    cpu.paged_conv(state, torch.ones(1, 4), weight, None, none[:1], none, has_initial_state=torch.tensor([False]))
+    assert state.eq(1).all()

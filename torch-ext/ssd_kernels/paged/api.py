@@ -37,7 +37,8 @@ def paged_conv(
     Args:
         conv_state: (slots, dim, state length), with any strides.
         x: (tokens, dim).
-        has_initial_state: (sequences,) bools. Where it is false, the slot's contents are ignored.
+        has_initial_state: (sequences,) bools. Where it is false, the slot's contents are ignored. A piece with no
+            tokens leaves them as they are.
         accepted: (sequences,), how many tokens of the slot's last call stand, at least 1. All but a piece's first token
             are then drafts, and each needs one more place in the state.
         seq_lens: (sequences,), in place of those two, as for `PagedStreamCache.scan`. Token n then lies at

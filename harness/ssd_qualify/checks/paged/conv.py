@@ -46,8 +46,8 @@ def _session(
         step = ("prompts", "single", "single" if single and mode == "accepted" else "drafts", "single")[turn % 4]
         sizes = {"prompts": _COUNTS[turn == 0 :], "drafts": range(1, _DRAFTS + 2), "single": [1]}[step]
         batch = Batch(trial, draw, {slot: draw.choice(sizes) for slot in slots}, _SLOTS, step != "single", strays)
-        if step == "prompts" and turn:
-            restarted = draw.choice(batch.served() or batch.pieces).slot
+        if step == "prompts" and turn and batch.served():  # a piece with no tokens leaves its slot as it is
+            restarted = draw.choice(batch.served()).slot
             histories = {slot: tokens[: 0 if slot == restarted else None] for slot, tokens in histories.items()}
         seen = [len(histories.get(piece.slot, ())) for piece in batch.pieces]
         options: dict[str, Any] = {"activation": "silu", "padding_slot": PADDING}
