@@ -64,9 +64,9 @@ class Call(NamedTuple):
     dt_min: float
     dt_max: float
 
-    def scan(self, tokens: slice = slice(None)) -> ScanCall:
+    def scan(self, start: int = 0, end: int | None = None) -> ScanCall:
         """Of these tokens as one row, with no states and no boundaries."""
-        x, dt, B, C, z = (None if t is None else t[None, tokens] for t in (self.x, self.dt, self.B, self.C, self.z))
+        x, dt, B, C, z = (None if t is None else t[None, start:end] for t in (self.x, self.dt, self.B, self.C, self.z))
         fields: tuple[Any, ...] = x, dt, self.A, B, C, self.D, z, self.dt_bias, None, None, None, *self[-3:]
         return ScanCall(*fields)
 
@@ -169,7 +169,7 @@ def _on_cpu(call: Call) -> torch.Tensor:
     state, out = call.state, call.x.new_zeros(call.x.shape)
 
     def run(start: int, end: int, initial: torch.Tensor | None) -> torch.Tensor:
-        x, dt, A, B, C, D, z, dt_bias, _, _, _, softplus, dt_min, dt_max, _, _ = call.scan(slice(start, end))
+        x, dt, A, B, C, D, z, dt_bias, _, _, _, softplus, dt_min, dt_max, _, _ = call.scan(start, end)
         options: dict[str, Any] = {"dt_softplus": softplus, "dt_limit": (dt_min, dt_max), "return_final_states": True}
         out[start:end], final = mamba_chunk_scan_combined(x, dt, A, B, C, BLOCK, D, z, dt_bias, initial, **options)
         return final
