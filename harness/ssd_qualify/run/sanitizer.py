@@ -99,6 +99,7 @@ class SanitizedRunner(Runner):
         # API errors are left to the launcher, which raises them; torch provokes harmless ones as it starts.
         options = ["--tool", self._tool, "--report-api-errors", "no", "--show-backtrace", "device"]
         options += ["--launch-timeout", str(START_SECONDS), "--max-connections", "64"]
+        options += ["--print-limit", "0"]  # or a worker's cases would all pass once it had logged 100 findings
         return options + [word for entry in self._entries for word in ("--kernel-name", f"kne={entry}")]
 
     def new_worker(self) -> Worker:

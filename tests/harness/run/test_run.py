@@ -243,6 +243,7 @@ def sanitized(harness, tmp_path, monkeypatch):
 def test_the_sanitizer_suite_records_both_tools(sanitized):
     ending, verdicts = sanitized()
     assert (ending.status, verdicts, ending.artifact["qualified"]) == (0, ["clean", "clean"], False)
+    assert all("--print-limit 0" in " ".join(tool["options"]) for tool in ending.artifact["sanitizer"].values())
 
 
 @pytest.mark.parametrize(("tool", "expected"), [("memcheck", ["errors", "clean"]), ("racecheck", ["clean", "errors"])])
