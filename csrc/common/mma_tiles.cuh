@@ -55,17 +55,21 @@ struct TileCopier {
   i64 stride;
   int rows, columns;
 
-  DEVICE explicit TileCopier(const TileSource& from) : stride(from.stride) {
+  DEVICE explicit TileCopier(const TileSource& from) : stride(from.stride), columns(from.columns) {
     const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
-    own = from.first + row * stride + column, rows = from.rows - row, columns = from.columns - column;
-    asm volatile("" : "+l"(own));  // the compiler would add up its terms again for each tile
+    own = from.first + row * stride + column, rows = from.rows - row;
   }
+
+  // Keeps the address in registers. The compiler would add up its terms again for each tile.
+  DEVICE void hold() { asm volatile("" : "+l"(own)); }
 
   // Starts the copy, from column `first` on. What does not exist becomes zeros.
   DEVICE void request(u32 smem_tile, i64 distance = 0, int first = 0) const {
+    const u32 to = smem_tile + swizzle_128b(threadIdx.x / 8, threadIdx.x % 8);
+    const int present = first + int(threadIdx.x % 8 * 8) < columns ? rows : 0;
     const u16* at = own + (distance + first);
     UNROLL for (int i = 0; i < 64; i += 16, at += 16 * stride)
-      cp_async_16(smem_tile + swizzle_128b(threadIdx.x / 8, threadIdx.x % 8) + 128 * i, at, i < rows && first < columns);
+      cp_async_16(to + 128 * i, at, i < present);
   }
 };
 

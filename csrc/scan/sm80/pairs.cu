@@ -50,7 +50,8 @@ DEVICE void mask(Accumulator& product, int ahead) {
 }
 
 // Adds one head part's P ∘ Δ to `total`, and leaves the warp's shares of its sums in shared memory.
-DEVICE void add_pairs(Accumulator& total, Accumulator& pairs, const Accumulator& scores, int stage, int turn, int ahead) {
+DEVICE void add_pairs(Accumulator& total, Accumulator& pairs, const Accumulator& scores, int stage, int turn,
+                      int ahead) {
   const auto& decays = memory().decays[stage];
   UNROLL for (int i = 0; i < 4; ++i)
     UNROLL for (int j = 0; j < 8; ++j)
@@ -113,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_pairs_mma(
     if (live <= 0) return;
 
     HeadPart part{first_head};
-    const TileCopier of_dy(chunk.tile(OF(dy), r, 0, 0, shape.width())), of_x(chunk.tile(OF(x), c, 0, 0, shape.width()));
+    TileCopier of_dy(chunk.tile(OF(dy), r, 0, 0, shape.width())), of_x(chunk.tile(OF(x), c, 0, 0, shape.width()));
+    of_dy.hold(), of_x.hold();
     Pipeline pipeline([&](int step, int stage) {
       const u32 later = shared_address(memory().tiles[stage]), earlier = later + SMEM_TILE_BYTES;
       if (step < slices) {

@@ -106,7 +106,8 @@ DEVICE void finish_output(Accumulator& y, const Problem& p, const Item& item, in
       multiply_square(y + 8 * row, mixed, values + 4 * k);
     }
   if (p.gate.data) {  // never in reverse
-    const int token = item.first_of(p, visit) + opaque(row_in_square(0)), column = item.channel + opaque(output_channel(0));
+    const int token = item.first_of(p, visit) + opaque(row_in_square(0));
+    const int column = item.channel + opaque(output_channel(0));
     const u16* gate = p.gate.at(item.row, item.start + token, item.head) + column;
     Fragment pairs;
     UNROLL for (int i = 0; i < 8; ++i, gate += 8 * p.gate.token)

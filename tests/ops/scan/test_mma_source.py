@@ -133,6 +133,14 @@ def test_the_step_gives_the_bits_of_the_sweep(k, dtype, dstate, changes, calls):
     assert_passes(k, step(dtype, dstate), "stream.boundaries", base=base, calls=calls)
 
 
+def test_a_prefill_reads_and_writes_an_engines_pool_in_place(k):
+    base = {"dtype": "bf16", "state": "fp32", "sizes": [1, 16, 1, 24]}
+    with on_host(k, sweep("bf16")):
+        case = Case("", "paged.plan", "paged_prefill.pieces", {"base": base, "counts": [70, 3], "columns": 0}, False)
+        result = suite.run_case(k, case, torch.device("cpu"))
+    assert result.status == "pass", result.message
+
+
 @pytest.mark.slow
 def test_the_stand_in_shows_a_missing_barrier(k):
     fault = "  await_mixed();"

@@ -212,7 +212,7 @@ def _mma(
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",
-        max_local_bytes=64,  # addresses, which are read outside the products
+        max_local_bytes=96,  # the most that ptxas takes on any target is 80
         matrix_units=True,
         scales_state=dtype == "fp16",
         **route,
