@@ -102,7 +102,7 @@ def test_commands_parse(page, capsys):
 
 @each_page
 def test_the_evidence_that_a_page_names_exists(page):
-    assert all((ROOT / name).is_file() for name in re.findall(r"docs/evidence/[\w.-]*\w", page.read_text()))
+    assert all((ROOT / name).is_file() for name in re.findall(r"docs/evidence/[\w./-]*\w", page.read_text()))
 
 
 def missing_paths(page):
