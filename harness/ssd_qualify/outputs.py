@@ -4,16 +4,14 @@ import contextlib
 import errno
 import os
 import secrets
-import signal
 import tempfile
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .errors import Refusal, writing
+from .interrupts import uninterrupted
 
 _NIX_STORE = Path("/nix/store")
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
 _MAX_NAME = 255
 
@@ -49,7 +47,7 @@ def write_outputs(files: Mapping[Path, Iterable[bytes]]) -> None:
                     _make_folders(path.absolute().parent, undo)
                     staged[path] = _staging_path(path)
                     _write_synced(staged[path], pieces)
-            with _uninterrupted():
+            with uninterrupted():
                 for path, temporary in staged.items():
                     with writing(path):
                         _link(temporary, path)
@@ -61,7 +59,7 @@ def write_outputs(files: Mapping[Path, Iterable[bytes]]) -> None:
         except FileExistsError as error:
             raise Refusal(f"{path} appeared meanwhile, and is never overwritten; nothing was written") from error
         finally:
-            with _uninterrupted():
+            with uninterrupted():
                 for temporary in staged.values():
                     temporary.unlink(missing_ok=True)
                 undo.close()
@@ -123,20 +121,3 @@ def _sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends. A signal mask would not do: torch's threads would take the signal."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in _STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])

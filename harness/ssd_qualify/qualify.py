@@ -10,6 +10,7 @@ from .bundle import INTERPRETER, Json, Variant, provenance, read_variants
 from .case import Case
 from .errors import Refusal
 from .evidence.findings import Evidence
+from .interrupts import uninterrupted
 from .run import abi_proof, sanitizer, tasks
 from .run.progress import Progress
 from .run.results import Result, held_to_manifest
@@ -116,7 +117,8 @@ def _sanitize(evidence: Evidence, setup: tasks.Setup, timeout: float, progress: 
         taken = replace(selection, cases=sanitizer.cases_for(tool, selection.cases))
         runner = sanitizer.SanitizedRunner(setup, evidence.jobs, timeout, tool, entries)
         with ThreadPoolExecutor(1) as beside:
-            control = beside.submit(runner.control)
+            with uninterrupted():
+                control = beside.submit(runner.control)
             try:
                 with runner:
                     runner.start()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..bundle import Json
 from ..case import Case
 from ..errors import Refusal
+from ..interrupts import uninterrupted
 from . import tasks
 from .results import Result
 from .worker import Fault, Hang, Worker
@@ -106,7 +107,7 @@ class Runner:
             return result
 
     def _ready(self, index: int) -> Worker:
-        with self._lock:
+        with uninterrupted(), self._lock:
             if self._stopped:
                 raise Refusal("the run was stopped")
             worker = self._workers[index] = self._workers[index] or self.new_worker()
@@ -119,12 +120,13 @@ class Runner:
         return worker
 
     def _retire(self, index: int) -> None:
-        worker, self._workers[index] = self._workers[index], None
+        worker = self._workers[index]  # it stays listed until it is closed, so that a stop still reaches it
         if worker is not None:
             try:
                 self.before_close(worker)
             finally:
                 worker.close()
+                self._workers[index] = None
 
     def _stop(self) -> None:
         with self._lock:
@@ -135,7 +137,8 @@ class Runner:
     def _in_threads(self, function: Callable[[int], object], indices: range) -> None:
         with ThreadPoolExecutor(len(indices)) as threads:
             try:
-                futures = [threads.submit(function, index) for index in indices]
+                with uninterrupted():  # a pool never joins a thread whose start was interrupted
+                    futures = [threads.submit(function, index) for index in indices]
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
             except BaseException:

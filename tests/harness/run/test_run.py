@@ -3,8 +3,11 @@
 import contextlib
 import json
 import shlex
+import signal
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ from ssd_qualify import checks, host
 from ssd_qualify.errors import Refusal
 from ssd_qualify.evidence import artifact
 from ssd_qualify.run import tasks
+from ssd_qualify.run.worker import Worker
 from tests.stand_ins import qualify_gpu
 from tests.support.harness import H100, MI300
 
@@ -217,13 +221,40 @@ def test_a_store_entry_that_changes_during_the_run_is_refused(harness):
     harness.assert_refused(harness.run(*QUICK, script={"*": "tamper"}), "was changed")
 
 
+@pytest.fixture
+def scratch(monkeypatch):
+    """Where the workers keep their folders. A worker's folder goes only after its process has."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield Path(folder)
+
+
 @pytest.mark.usefixtures("ctrl_c")
-def test_ctrl_c_leaves_no_file_and_no_worker(harness, monkeypatch):
-    scratch = Path(tempfile.mkdtemp(dir="/tmp"))
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+def test_ctrl_c_leaves_no_file_and_no_worker(harness, scratch):
     ending = harness.run(*QUICK, "--jobs", 2, script={case_ids(harness)[0][3]: "interrupt"})
-    assert ending.status == 130 and not any(harness.folder.iterdir())
-    scratch.rmdir()  # a worker's folder goes only after its process has
+    assert ending.status == 130 and not any(harness.folder.iterdir()) and not any(scratch.iterdir())
+
+
+@pytest.mark.usefixtures("ctrl_c")
+@pytest.mark.parametrize("number", range(6))  # two threads start the workers, two run cases, and two end the workers
+def test_ctrl_c_as_a_thread_starts_leaves_no_thread_and_no_worker(harness, scratch, monkeypatch, number):
+    start, close, started = threading.Thread.start, Worker.close, []
+
+    def start_and_interrupt(thread):
+        start(thread)
+        started.append(thread)
+        if len(started) == number + 1:
+            signal.raise_signal(signal.SIGINT)
+
+    def close_slowly(worker):
+        time.sleep(0.2 if threading.current_thread() in started[number : number + 1] else 0)
+        close(worker)
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    monkeypatch.setattr(threading.Semaphore, "acquire", lambda *_, **__: False)  # a pool then reuses no idle thread
+    monkeypatch.setattr(Worker, "close", close_slowly)
+    assert harness.run(*QUICK, "--jobs", 2).status == 130
+    assert not any(thread.is_alive() for thread in started) and not any(scratch.iterdir())
 
 
 @pytest.fixture
