@@ -35,3 +35,4 @@ class Instructions:
     float_atomic: int = 0
     compare_and_swap: int = 0
     operand_overwrites: int = 0
+    early_arrivals: int = 0

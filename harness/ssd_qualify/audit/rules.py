@@ -68,6 +68,7 @@ def problems(route: Json, code: Json, target: Json, read: CodeObject, counts: In
             route["matrix_units"] and target["matrix_units"] and not code["twin"] and not counts.matrix
         ),
         f"{counts.operand_overwrites} instructions overwrite a running HGMMA's operand": counts.operand_overwrites,
+        f"{counts.early_arrivals} arrivals at an mbarrier can overtake an ldmatrix": counts.early_arrivals,
         f"it holds {counts.float_atomic} floating-point atomics": counts.float_atomic,
         f"it holds {counts.compare_and_swap} compare-and-swaps, which may be floating-point atomics": (
             counts.compare_and_swap

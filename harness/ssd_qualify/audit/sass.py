@@ -15,7 +15,7 @@ from .code_object import CodeObject, Instructions
 _INSTRUCTION_BYTES = 16
 _INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 _STATEMENT = re.compile(_INSTRUCTION.pattern + r"[ \t]*([^;\n]*)", re.MULTILINE)
-_REGISTER = re.compile(r"R(\d+)")
+_REGISTER = re.compile(r"\bR(\d+)")
 _MATRIX = re.compile(r"(UTC)?[A-Z]G?MMA\b")  # HMMA, Hopper's HGMMA, Blackwell's UTCHMMA, and those of other types
 _ATOMIC = re.compile(r"(ATOM[GS]?|RED(G|AS)?|SUATOM|SURED|UBLKRED)\b")
 _FLOAT = re.compile(r"\.B?F(16|32|64)")
@@ -76,6 +76,7 @@ def count(listing: str) -> Instructions:
         + sum(opcode.startswith(_TENSOR_REDUCTION) for opcode in opcodes),
         compare_and_swap=sum(".CAS" in opcode for opcode in atomics),
         operand_overwrites=_operand_overwrites(listing),
+        early_arrivals=_early_arrivals(listing),
     )
 
 
@@ -102,6 +103,27 @@ def _operand_overwrites(listing: str) -> int:
             flagged = opcode.startswith(_PREDICATE_FIRST) and operands[0].startswith("P")
             overwrites += bool(_registers(operands[flagged], width) & issuing.union(*committed))
     return overwrites
+
+
+def _early_arrivals(listing: str) -> int:
+    """Arrivals at an mbarrier that can overtake an ldmatrix, and so let TMA overwrite a tile that is being read.
+
+    A load has ended after a proxy fence, or once it or a later one is used, since they end in order. The window is
+    often too narrow for a soak to hit. Like the check above, this follows the listing's order.
+    """
+    loading: list[set[int]] = []
+    arrivals = 0
+    for opcode, text in _STATEMENT.findall(listing):
+        if opcode.startswith("LDSM"):
+            loading.append(_registers(text.split(",")[0], int(opcode[-1]) if opcode[-2] == "." else 1))
+        elif opcode.startswith("FENCE.VIEW.ASYNC"):
+            loading = []
+        elif opcode.startswith("SYNCS.ARRIVE"):
+            arrivals += bool(loading)
+        elif loading:
+            used = set(map(int, _REGISTER.findall(text)))
+            loading = loading[max((index + 1 for index, load in enumerate(loading) if load & used), default=0) :]
+    return arrivals
 
 
 def _registers(operand: str, count: int) -> set[int]:

@@ -235,3 +235,22 @@ def test_damaged_code_objects_raise_only_value_errors(variants):
 def test_a_write_to_a_running_products_operand_is_found(between, overwrites):
     listing = f"  /*0010*/ HGMMA.64x64x16.F32.BF16 R56, R88, gdesc[UR12].tnspB, R56, gsb0 ;\n  /*0020*/ {between} ;\n"
     assert sass.count(listing).operand_overwrites == overwrites
+
+
+@pytest.mark.parametrize(
+    ("between", "early"),
+    [
+        ("NOP", 1),
+        ("FENCE.VIEW.ASYNC.S", 0),
+        ("IMAD.U32 R10, R23.reuse, 0x10000, RZ", 0),
+        ("IMAD.U32 R10, R16, 0x10000, RZ", 1),  # only the first load has ended
+        ("IMAD.U32 R10, R24, 0x10000, RZ", 1),
+        ("UMOV UR20, UR21", 1),
+        ("LDSM.16.M88 R20, [R8]", 1),
+        ("LDSM.16.MT88.2 R30, [R8] ;\n  /*0040*/ MOV R1, R31", 0),
+        ("LDSM.16.M88 R30, [R8] ;\n  /*0040*/ MOV R1, R31", 1),
+    ],
+)
+def test_an_arrival_that_can_overtake_an_ldmatrix_is_found(between, early):
+    loads, arrival = ["LDSM.16.M88.4 R16, [R8]", "LDSM.16.M88.4 R20, [R9]"], "@!P3 SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR4]"
+    assert sass.count("".join(f"  /*0010*/ {line} ;\n" for line in (*loads, between, arrival))).early_arrivals == early

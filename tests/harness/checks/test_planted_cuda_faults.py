@@ -9,10 +9,11 @@ import sys
 import pytest
 import torch
 
+from ssd_qualify.audit.report import audit
 from ssd_qualify.checks import Options, plan
 from ssd_qualify.run import tasks
 from ssd_qualify.run.runner import Runner
-from tests.faults.cuda_catalogue import CUDA_FAULTS
+from tests.faults.cuda_catalogue import CUDA_FAULTS, UNFENCED_LDMATRIX
 from tests.support.harness import replace_code
 from tests.support.paths import ROOT
 
@@ -30,8 +31,8 @@ def case_of(fault, variant):
     return {case.id: case for case in plan(variant.routes_on(TARGET), TARGET, Options("full"))}[fault.case]
 
 
-def planted(fault, variant, folder):
-    """A copy of the variant in which one route is compiled from faulty sources."""
+def compiled(fault, folder):
+    """A bundle of one route, compiled from faulty sources."""
     for part in ("csrc", "torch-ext", "nix"):
         shutil.copytree(ROOT / part, folder / part)
     shutil.copy(ROOT / "build.toml", folder)
@@ -39,8 +40,12 @@ def planted(fault, variant, folder):
     source.write_text(source.read_text().replace(fault.correct, fault.faulty))
     build = [sys.executable, folder / "nix" / "dev_bundle.py", folder / "built", "--targets", TARGET]
     subprocess.run([*build, "--routes", fault.route], check=True)
+    return folder / "built"
 
-    built, copy = folder / "built" / variant.path.name, folder / variant.path.name
+
+def planted(fault, variant, folder):
+    """A copy of the variant with that route in place of its own."""
+    built, copy = compiled(fault, folder) / variant.path.name, folder / variant.path.name
     subprocess.run(["cp", "-R", "--no-preserve=mode", variant.path, copy], check=True)
     entry = json.loads((built / "manifest.json").read_text())["routes"][fault.route]["objects"][TARGET]
     replace_code(copy, fault.route, TARGET, (built / entry["file"]).read_bytes(), **entry)
@@ -64,6 +69,11 @@ def test_the_fault_can_be_planted_and_has_its_case(variants, fault):
     assert (ROOT / "csrc" / fault.file).read_text().count(fault.correct) == 1
     assert variants["cuda"].routes[fault.route]["language"] == "cuda"
     assert case_of(fault, variants["cuda"]).route in variants["cuda"].routes
+
+
+def test_the_audit_finds_a_dropped_fence_after_ldmatrix(tmp_path):
+    (problem,) = audit(compiled(UNFENCED_LDMATRIX, tmp_path))["problems"]
+    assert "can overtake an ldmatrix" in problem
 
 
 @pytest.mark.gpu
