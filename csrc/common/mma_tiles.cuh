@@ -49,13 +49,31 @@ DEVICE void load_right_transposed(u32* b, u32 tile, int row, int column) {
 // Where a tile lies in global memory, and how many of its rows and columns exist. Rows are aligned, whole vectors.
 struct TileSource { const u16* first; i64 stride; int rows, columns; };
 
-// 128 threads start copying a tile. What does not exist becomes zeros.
-DEVICE void request_tile(u32 smem_tile, const TileSource& from) {
-  const int row = threadIdx.x / 8, vector = threadIdx.x % 8, rows = 8 * vector < from.columns ? from.rows - row : 0;
-  const u16* at = from.first + row * from.stride + 8 * vector;
-  UNROLL for (int i = 0; i < 64; i += 16, at += 16 * from.stride)
-    cp_async_16(smem_tile + swizzle_128b(row, vector) + 128 * i, at, i < rows);
-}
+// A thread's share of the 128 threads' copies of a tile, and of others that lie at a distance from it.
+struct TileCopier {
+  const u16* own;
+  i64 stride;
+  int rows, columns;
+
+  DEVICE explicit TileCopier(const TileSource& from) : stride(from.stride), columns(from.columns) {
+    const int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+    own = from.first + row * stride + column, rows = from.rows - row;
+  }
+
+  // Keeps the address in registers. The compiler would add up its terms again for each tile.
+  DEVICE void hold() { asm volatile("" : "+l"(own)); }
+
+  // Starts the copy, from column `first` on. What does not exist becomes zeros.
+  DEVICE void request(u32 smem_tile, i64 distance = 0, int first = 0) const {
+    const u32 to = smem_tile + swizzle_128b(threadIdx.x / 8, threadIdx.x % 8);
+    const int present = first + int(threadIdx.x % 8 * 8) < columns ? rows : 0;
+    const u16* at = own + (distance + first);
+    UNROLL for (int i = 0; i < 64; i += 16, at += 16 * stride)
+      cp_async_16(to + 128 * i, at, i < present);
+  }
+};
+
+DEVICE void request_tile(u32 smem_tile, const TileSource& from) { TileCopier(from).request(smem_tile); }
 
 // Adds up each of COUNT terms over COUNT lanes that are APART apart. The lane at place i among them gets sum i.
 template <int APART, int COUNT>

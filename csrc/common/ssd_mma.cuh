@@ -50,14 +50,17 @@ DEVICE void store_decays(Decays& to, const Steps& p, const LaneInputs& inputs, b
 
 // ---- The output. A warp has 16 channels of it, as the columns of squares whose rows are tokens.
 
-// A packed pair of `mixed`, for token `later` and tokens `earlier` and the next. Entries past the diagonal may be Inf
-// or NaN, so they are masked, not multiplied.
-DEVICE u32 mix_pair(const float* scores, const Decays& decays, int later, int earlier) {
-  const Term row = decays.as_later[later];
-  const float4 columns = *reinterpret_cast<const float4*>(decays.as_earlier + earlier);
+// The terms of token `earlier` and the next.
+DEVICE float4 earlier_terms(const Decays& decays, int earlier) {
+  return *reinterpret_cast<const float4*>(decays.as_earlier + earlier);
+}
+
+// A packed pair of `mixed`, whose row's token is `ahead` of its first column's. Entries past the diagonal may be Inf or
+// NaN, so they are masked, not multiplied.
+DEVICE u32 mix_pair(const float* scores, Term row, float4 columns, int ahead) {
   const float first = scores[0] * (exp2_fast(row.sum - columns.x) * (row.factor * columns.y));
   const float second = scores[1] * (exp2_fast(row.sum - columns.z) * (row.factor * columns.w));
-  return pack(earlier <= later ? first : 0.f, earlier < later ? second : 0.f);
+  return pack(ahead >= 0 ? first : 0.f, ahead > 0 ? second : 0.f);
 }
 
 // y += queries · stateᵀ for 16 states. A square of the rounded state is already its own transpose's right operand.
@@ -87,8 +90,12 @@ DEVICE void weigh_reading(float* y, float upper, float lower, const ChannelScale
   }
 }
 
-DEVICE void add_skip(float* pair, u32 values, const float* skip) {
-  pair[0] = fmaf(unpack(values).x, skip[0], pair[0]), pair[1] = fmaf(unpack(values).y, skip[1], pair[1]);
+// Adds values ∘ D to a square. `values` has its layout, and `skip` is D for the thread's four channels.
+DEVICE void add_skip(float* y, const u32* values, const float (&skip)[4]) {
+  UNROLL for (int e = 0; e < 8; ++e) {
+    const float2 pair = unpack(values[e / 2]);
+    y[e] = fmaf(e % 2 ? pair.y : pair.x, skip[channel_of(e)], y[e]);
+  }
 }
 
 DEVICE void apply_gate(float* pair, u32 gate) { pair[0] *= silu(unpack(gate).x), pair[1] *= silu(unpack(gate).y); }
@@ -99,21 +106,29 @@ DEVICE u32 round_output(const float* pair) { return fma_x2(pack(pair[0], pair[1]
 
 // ---- The state
 
-// Gives a square of valuesᵀ ∘ write as a left operand. `values` is square k of the warp's channels, as a right one.
-DEVICE void weigh(u32* written, const u32* values, const Decays& decays, int k) {
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const float2 value = unpack(values[i % 2 * 2 + i / 2]), write = pair_at(decays.write + 16 * k, i);
+// Gives valuesᵀ ∘ write as left operands. `values` has the squares of the warp's channels, as right ones.
+DEVICE void weigh(Fragment& written, const Fragment& values, const Decays& decays) {
+  UNROLL for (int i = 0; i < 16; ++i) {
+    const float2 value = unpack(values[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]), write = pair_at(decays.write, i);
     written[i] = pack(value.x * write.x, value.y * write.y);
   }
 }
 
-// tile = decay · tile + written · keys
-DEVICE void write_state(Accumulator& tile, float decay, const Fragment& written, u32 keys) {
-  UNROLL for (int i = 0; i < 32; ++i) tile[i] *= decay;
-  UNROLL for (int k = 0; k < 4; ++k)
-    UNROLL for (int n = 0; n < 4; ++n) {
-      u32 right[4];
-      load_right(right, keys, k, n);
-      multiply_square(tile + 8 * n, written + 4 * k, right);
-    }
+DEVICE void load_values(Fragment& values, u32 smem_tile) {
+  UNROLL for (int k = 0; k < 4; ++k) load_right(values + 4 * k, smem_tile, k, warp_in_warpgroup());
+}
+
+// tiles += written · keys, once the state has decayed. The keys are loaded AHEAD squares before their products, and
+// beside(k) runs among those of square k of the tokens.
+template <int TILES, class Beside>
+DEVICE void write_state(Accumulator* tiles, const Fragment& written, u32 keys, Beside beside) {
+  constexpr int AHEAD = 4, WIDTH = 4 * TILES, COUNT = 4 * WIDTH;
+  u32 right[COUNT][4];
+  UNROLL for (int i = -AHEAD; i < COUNT; ++i) {
+    if (const int next = i + AHEAD; next < COUNT)
+      load_right(right[next], keys + next % WIDTH / 4 * SMEM_TILE_BYTES, next / WIDTH, next % 4);
+    if (i < 0) continue;
+    multiply_square(tiles[i % WIDTH / 4] + i % 4 * 8, written + i / WIDTH * 4, right[i]);
+    if (i % WIDTH == 1) beside(i / WIDTH);
+  }
 }

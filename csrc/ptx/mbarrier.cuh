@@ -44,6 +44,10 @@ DEVICE void sync_block_unfenced() { __syncthreads(); }
 template <int COUNT>
 DEVICE void sync_threads_unfenced(int name) { asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(COUNT) : "memory"); }
 
+// Counts towards such a barrier, and goes on at once.
+template <int COUNT>
+DEVICE void arrive_unfenced(int name) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(COUNT) : "memory"); }
+
 // Orders a warpgroup's accesses to a buffer that neither TMA nor wgmma touches. `name` is from 1 to 15, and differs
 // between warpgroups.
 DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }

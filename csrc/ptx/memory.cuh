@@ -28,6 +28,12 @@ DEVICE void st_global_v4(void* to, uint4 v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
+// A store under a predicate, where the compiler would branch.
+DEVICE void st_global_if(float* to, float value, bool condition) {
+  asm volatile("{\n.reg .pred p;\nsetp.gt.s32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}"
+               ::"l"(to), "f"(value), "r"(int(condition)));
+}
+
 DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 DEVICE float2 ld_shared_v2(u32 from) {

@@ -202,7 +202,7 @@ def test_on_hopper_every_m_gets_routes_that_agree(k, driver, block):
         for m in (1, 17, 64, 65, 300, 2048, 9000):
             k.scaled_gemm(torch.empty(m, 256, dtype=E4M3), b, torch.empty(m, 2), b_scale)
     assert len({launch.route.split(".")[1] for launch in launches}) == 1
-    assert all(("widening" in launch.route) == (block == (1, 32)) for launch in launches)
+    assert all("hopper" in launch.route for launch in launches)
 
 
 def test_on_hopper_a_thin_last_wave_gets_a_narrower_tile(k, driver):

@@ -53,6 +53,8 @@ static unsigned char* in_shared(Word address, unsigned size) {
 }
 
 static void bar_sync(unsigned name, unsigned count) { wait_at(name, count); }
+static void bar_arrive(unsigned name, unsigned count) { wait_at(name, count, ARRIVED); }
+static void mul_wide_s32(long long& d, int a, int b) { d = 1ll * a * b; }
 static float flushed(float value) { return std::fabs(value) < 0x1p-126f ? 0.f * value : value; }
 static void ex2_approx_ftz_f32(float& d, float a) { d = flushed(std::exp2(a)); }
 static void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1.f / a); }
@@ -83,6 +85,7 @@ static void ld_global_cs_v4_u32(Word& x, Word& y, Word& z, Word& w, const void* 
   const uint4 words = *static_cast<const uint4*>(from);
   x = words.x, y = words.y, z = words.z, w = words.w;
 }
+static void st_global_f32(float* to, float value) { *to = value; }
 static void st_global_v4_u32(void* to, Word x, Word y, Word z, Word w) { *static_cast<uint4*>(to) = {x, y, z, w}; }
 static void ld_shared_v4_u32(Word& x, Word& y, Word& z, Word& w, Word from) {
   ld_global_cs_v4_u32(x, y, z, w, in_shared(from, 16));

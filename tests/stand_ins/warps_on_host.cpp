@@ -7,7 +7,6 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
@@ -26,7 +25,7 @@ alignas(1024) unsigned char shared[SHARED_BYTES];
   std::abort();
 }
 
-enum Stop { AT_WARP, AT_BARRIER, ENDED };
+enum Stop { AT_WARP, AT_BARRIER, ARRIVED, ENDED };
 struct Copy { unsigned char *to, bytes[16]; unsigned size; };
 
 static struct Thread {
@@ -45,9 +44,9 @@ __attribute__((noinline)) static void pause_at(Stop stop) {
   if (!_setjmp(self().resume)) _longjmp(scheduler, 1);
 }
 
-static void wait_at(unsigned barrier, unsigned awaited) {
+static void wait_at(unsigned barrier, unsigned awaited, Stop stop = AT_BARRIER) {
   self().barrier = barrier, self().awaited = awaited;
-  pause_at(AT_BARRIER);
+  pause_at(stop);
 }
 
 // Returns what each lane of the warp gave. A lane can be one meeting ahead of another, so there are two tables.
@@ -97,22 +96,22 @@ static void run_block(bool backwards) {
   std::memset(shared, 0xff, sizeof(shared));
   for (Thread& thread : threads) thread.copies.assign(1, {}), thread.meetings = 0;
   constexpr unsigned WARPS = THREADS / 32;
-  bool is_ready[WARPS];
-  std::fill_n(is_ready, WARPS, true);
-  for (unsigned turn = 0, ended = 0; ended < WARPS; ++turn) {
-    if (turn == WARPS) fail("the warps are deadlocked");
-    const unsigned warp = backwards ? WARPS - 1 - turn : turn;
-    if (!is_ready[warp]) continue;
-    is_ready[warp] = false, turn = -1;
-    ended += run_warp(warp, backwards) == ENDED;
-    const Thread& last = threads[32 * warp];
-    const auto waits = [&](unsigned other) {
-      return !is_ready[other] && threads[32 * other].stop == AT_BARRIER && threads[32 * other].barrier == last.barrier;
-    };
-    unsigned arrived = 0;
-    for (unsigned other = 0; other < WARPS; ++other) arrived += 32 * waits(other);
-    for (unsigned other = 0; arrived == last.awaited && other < WARPS; ++other) is_ready[other] |= waits(other);
+  unsigned ready = (1 << WARPS) - 1, ended = 0, arrived[16] = {}, waiting[16] = {};  // sets of warps
+  while (ready) {
+    const unsigned warp = backwards ? 31 - __builtin_clz(ready) : __builtin_ctz(ready);
+    const Stop stop = run_warp(warp, backwards);
+    const unsigned name = self().barrier;
+    if (stop != ARRIVED) ready ^= 1 << warp;
+    if (stop == ENDED) {
+      ++ended;
+      continue;
+    }
+    if (arrived[name] >> warp & 1) fail("a warp has arrived twice at one barrier");
+    arrived[name] |= 1 << warp, waiting[name] |= (stop == AT_BARRIER) << warp;
+    if (32 * __builtin_popcount(arrived[name]) == self().awaited)
+      ready |= waiting[name], arrived[name] = waiting[name] = 0;
   }
+  if (ended < WARPS) fail("the warps are deadlocked");
 }
 
 // Every other thread block takes its warps and lanes last to first.

@@ -1,6 +1,6 @@
 // The mainloop of product.cu. Each warpgroup owns 64 rows of the tile, which it takes in parts of PART_N columns.
 //
-// For each k-block, four wgmmas add its 128 terms from zero, and one FMA scales that sum and adds it to the total:
+// For each block, wgmmas add its TERMS terms from zero, and one FMA scales that sum and adds it to the total:
 //     total = fma(sum, a_scale·b_scale, total)
 // The tensor cores keep only 14 bits of a sum of FP8 products, so it must not grow any longer there. Neither the
 // instruction's width nor the tile has a say in the bits.
@@ -19,7 +19,7 @@
 // Two warpgroups that start their wgmmas together also end together, and the tensor cores idle while both scale their
 // sums. So they take turns, which gains nothing if a tile has two parts. Named barrier 1 + g lets warpgroup g start.
 struct Turns {
-  static constexpr bool ARE_TAKEN = CONSUMERS == 256 && PART_N == TILE_N;
+  static constexpr bool ARE_TAKEN = CONSUMERS == 256 && PART_N == TILE_N && PIECES == 1;
   int group;
 
   DEVICE void wait() const { if (ARE_TAKEN) wait_for_turn(1 + group); }
@@ -31,6 +31,7 @@ struct Turns {
 // The totals, and their way out, are those of the half-precision GEMM.
 struct ScaledMainloop : Mainloop {
   static constexpr int SUMS = PART_N / 2, FACTORS = SEGMENT == 1 ? SUMS : 2 * PART_N / SEGMENT;
+  static constexpr int ROUNDS = TILE_N / PART_N * PIECES;  // of wgmmas and then FMAs, in a stage
   using Sums = float[K_BLOCKS][SUMS];
 
   // Sum i lies in the thread's row i / 2 % 2, and in column 8·(i / 4) + 2·(lane % 4) + i % 2.
@@ -40,7 +41,7 @@ struct ScaledMainloop : Mainloop {
   DEVICE static void start(Sums& sums, u32 a_start, u32 b_start) {
     wgmma_fence();
     UNROLL for (int block = 0; block < K_BLOCKS; ++block)
-      UNROLL for (int step = 0; step < 4; ++step) {
+      UNROLL for (int step = 0; step < TERMS / 32; ++step) {
         float(&d)[SUMS] = sums[block];
         u64 a = operand_descriptor<false>(a_start, block * K_BLOCK_BYTES, step);
         u64 b = operand_descriptor<false>(b_start, block * K_BLOCK_BYTES, step);
@@ -61,30 +62,32 @@ struct ScaledMainloop : Mainloop {
     }
   }
 
-  // Adds the first `blocks` k-blocks of a stage. Any others were not loaded, and their sums are dropped. `row` is the
+  // Adds the first `blocks` blocks of a stage. Any others were not loaded, and their sums are dropped. `row` is the
   // thread's first. `acquire` waits for the stage, and `release` is called as soon as that has been read.
   template <int FORMATS, typename Acquire, typename Release>
   DEVICE void add(
       u32 stage, const StageScales& scales, int blocks, int row, const Turns& turns, Acquire acquire, Release release) {
     // In a cluster, the upper bits of a shared-memory address identify the thread block, so they are masked off.
     const u32 first = (stage & 0x3ffff) / 16;
-    UNROLL for (int part = 0; part < TILE_N / PART_N; ++part) {
+    UNROLL for (int round = 0; round < ROUNDS; ++round) {
+      const int part = round / PIECES, piece = round % PIECES;
+      const u32 terms = first + piece * TERMS / 16;
       Sums sums;
       float factors[K_BLOCKS][FACTORS];
-      // A later part has nothing to wait for. But ptxas moves nothing across this loop, and would otherwise start the
-      // part's wgmmas before the last FMAs, in registers that it has to spill for.
+      // A later round has nothing to wait for. But ptxas moves nothing across this loop, and would otherwise start the
+      // round's wgmmas before the last FMAs, in registers that it has to spill for.
       acquire();
       turns.wait();
-      start<FORMATS>(sums, first + turns.group * (SMEM_TILE_BYTES / 16), first + (A_BYTES + part * PART_N * 128) / 16);
+      start<FORMATS>(sums, terms + turns.group * (SMEM_TILE_BYTES / 16), terms + (A_BYTES + part * PART_N * 128) / 16);
       turns.pass();
       UNROLL for (int block = 0; block < K_BLOCKS; ++block)
-        read_factors(factors[block], scales.a[block] + row, scales.b[block], part);
+        read_factors(factors[block], scales.a[piece + block] + row, scales.b[piece + block], part);
       wgmma_wait<0>();
       UNROLL for (auto& of_block : sums)
         UNROLL for (float& sum : of_block) asm volatile("" : "+f"(sum)::"memory");
-      if (part == TILE_N / PART_N - 1) release();
+      if (round == ROUNDS - 1) release();
       UNROLL for (int block = 0; block < K_BLOCKS; ++block)
-        if (block == 0 || block < blocks) {
+        if (piece + block == 0 || piece + block < blocks) {
           UNROLL for (int i = 0; i < SUMS; ++i)
             d[part * SUMS + i] = __fmaf_rn(sums[block][i], factors[block][factor_of(i)], d[part * SUMS + i]);
         }

@@ -1,4 +1,4 @@
-// out = epilogue(Σ over k-blocks of a_scale·b_scale·(a·bᵀ)) on Hopper, for FP8 a and b. A k-block is 128 terms.
+// out = epilogue(Σ over blocks of a_scale·b_scale·(a·bᵀ)) on Hopper, for FP8 a and b. A block is TERMS terms.
 //
 // The kernel is persistent and warp-specialised, and has the scheduler, the stages and the epilogue of
 // gemm/sm90/gemm.cu. One warp fills a ring of stages by TMA, a second adds their scales (scales.cuh), and CONSUMERS
@@ -100,9 +100,9 @@ DEVICE void load_scales(Ring ring, const Schedule& schedule, const Scales& a, co
     const Tile tile = schedule[at];
     ScaleLoader<TILE_M, 1> of_a(a, 0, int(tile.row), tile.rows);
     ScaleLoader<SEGMENTS, SEGMENT> of_b(b, tile.batch, int(tile.column), mode & B_SCALE_LAST ? 0 : tile.columns);
-    _Pragma("unroll 1") for (int done = 0; done < blocks; done += K_BLOCKS, ring.advance()) {
+    _Pragma("unroll 1") for (int done = 0; done < blocks; done += SCALED_BLOCKS, ring.advance()) {
       ring.wait_until_empty();
-      UNROLL for (int block = 0; block < K_BLOCKS; ++block)
+      UNROLL for (int block = 0; block < SCALED_BLOCKS; ++block)
         if (block == 0 || done + block < blocks) {
           of_a.load_next(ring.scales().a[block]);
           of_b.load_next(ring.scales().b[block]);
@@ -120,12 +120,12 @@ DEVICE int4 multiply(ScaledMainloop& mainloop, Ring& ring, int blocks, int row, 
   _Pragma("unroll 1") do {
     const auto acquire = [&] { mbarrier_wait(ring.full(), ring.phase); };
     mainloop.add<FORMATS>(ring.stage(), ring.scales(), blocks, row, turns, acquire, [&] {
-      if (blocks <= K_BLOCKS) place = ring.scales().tile;
+      if (blocks <= SCALED_BLOCKS) place = ring.scales().tile;
       __syncwarp();  // every lane has read its scales
       mbarrier_arrive_warp<CLUSTER, false>(ring.empty());
     });
     ring.advance();
-  } while ((blocks -= K_BLOCKS) > 0);
+  } while ((blocks -= SCALED_BLOCKS) > 0);
   return place;
 }
 
@@ -167,13 +167,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Problem p{PROBLEM_ARGUMENTS};
   if (mode & WIDE_BIAS) p.alpha = 1.0f;
   const Schedule schedule{p};
-  const int blocks = (k + 127) / 128;
+  const int blocks = (k + TERMS - 1) / TERMS;
 
   // The shuffle tells the compiler that the branch is warp-uniform, so it can keep addresses in uniform registers.
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp >= CONSUMERS / 32) {
     if (CONSUMERS > 128) setmaxnreg_dec<40>();
-    if (warp == CONSUMERS / 32) load_values(ring, schedule, a_map, b_map, blocks, b_step != 0);
+    if (warp == CONSUMERS / 32) load_values(ring, schedule, a_map, b_map, (k + 127) / 128, b_step != 0);
     else if (warp == CONSUMERS / 32 + 1) load_scales(ring, schedule, SCALES_OF(a), SCALES_OF(b), blocks, mode);
   } else {
     if (CONSUMERS > 128) setmaxnreg_inc<232>();

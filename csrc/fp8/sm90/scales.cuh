@@ -8,7 +8,7 @@
 // These values must match those of fp8/routes.py.
 enum Mode { A_E5M2 = 1, B_E5M2 = 2, WIDE_BIAS = 4, B_SCALE_LAST = 8 };
 
-// The scale of a matrix's row r and k-block j is start[matrix·step + (r >> shift)·stride + j·unit].
+// The scale of a matrix's row r and block j is start[matrix·step + (r >> shift)·stride + j·unit].
 struct Scales {
   const float* start;
   i64 step, stride, unit;
@@ -19,14 +19,17 @@ struct Scales {
 
 // SEGMENT adjacent columns of a tile share a scale of b.
 constexpr int SEGMENTS = TILE_N / SEGMENT;
+// TERMS terms share a scale, so a k-block is one block of scales, or four with MX scales.
+constexpr int PIECES = 128 / TERMS, SCALED_BLOCKS = K_BLOCKS * PIECES;
+static_assert(K_BLOCKS == 1 || PIECES == 1, "the mainloop adds either whole k-blocks or the pieces of one");
 
 struct alignas(16) StageScales {
   int4 tile;  // its row, column, group and rows, which saves the consumers the scheduler's divisions
-  float a[K_BLOCKS][TILE_M];
-  float b[K_BLOCKS][(SEGMENTS + 3) / 4 * 4];
+  float a[SCALED_BLOCKS][TILE_M];
+  float b[SCALED_BLOCKS][(SEGMENTS + 3) / 4 * 4];
 };
 
-// Copies COUNT scales for each k-block, which are those of every EVERY-th row of one operand's tile. Those past the
+// Copies COUNT scales for each block, which are those of every EVERY-th row of one operand's tile. Those past the
 // edge are left as they are, since they meet only sums that are never stored. If rows share a scale and there are
 // more than 32 to copy, the tile must lie within one block.
 template <int COUNT, int EVERY>

@@ -33,30 +33,30 @@ DEVICE void multiply(Accumulator& product, int stage) {
   }
 }
 
-DEVICE void store_diagonal(float* to, const Accumulator& product, int live) {
+// These two take how far this thread's first row is ahead of its first column, in tokens. They have no branch, which
+// would keep the products from overlapping with the exponentials.
+DEVICE void store_diagonal(float* to, const Accumulator& product, int ahead, int live) {
   UNROLL for (int i = 0; i < 4; ++i) {
-    const int ahead = own_row(i) - own_column(2 * i);
     const float entry = ahead ? product[element(i, 2 * i + 1)] : product[element(i, 2 * i)];
-    if (u32(ahead) < 2 && own_row(i) < live) to[own_row(i)] = entry;
+    st_global_if(to + own_row(0) + 8 * i, entry, u32(ahead) < 2 && own_row(i) < live);
   }
 }
 
-// Clears the entries whose later token is not at least `apart` after the earlier one.
-DEVICE void mask(Accumulator& product, int apart) {
-  const int ahead = opaque(own_row(0) - own_column(0));
+// Clears the entries whose later token comes before the earlier one.
+DEVICE void mask(Accumulator& product, int ahead) {
   UNROLL for (int i = 0; i < 4; ++i)
     UNROLL for (int j = 0; j < 8; ++j)
-      if (ahead < apart + 8 * (j / 2 - i) + j % 2) product[element(i, j)] = 0.f;
+      if (ahead < 8 * (j / 2 - i) + j % 2) product[element(i, j)] = 0.f;
 }
 
 // Adds one head part's P ∘ Δ to `total`, and leaves the warp's shares of its sums in shared memory.
 DEVICE void add_pairs(Accumulator& total, Accumulator& pairs, const Accumulator& scores, int stage, int turn,
-                      bool is_diagonal) {
+                      int ahead) {
   const auto& decays = memory().decays[stage];
   UNROLL for (int i = 0; i < 4; ++i)
     UNROLL for (int j = 0; j < 8; ++j)
       pairs[element(i, j)] *= exp2_fast(decays.sums[0][own_row(i)] - decays.sums[1][own_column(j)]);
-  if (is_diagonal) mask(pairs, 0);
+  mask(pairs, ahead);
   float rows[4] = {}, columns[8] = {};
   UNROLL for (int i = 0; i < 4; ++i)
     UNROLL for (int j = 0; j < 8; ++j) {
@@ -86,7 +86,7 @@ DEVICE float overlap(const u16* h, const u16* dh, i64 size) {
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) ssd_pairs_mma(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_pairs_mma(
     OPERAND(x), OPERAND(dy), OPERAND(B), OPERAND(C),
     const u16* states, const u16* initial, const u16* d_states, const u16* d_final,
     const float* decays, u16* d_scores, float* self_scores, float* sums, float* overlaps,
@@ -97,6 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) ssd_pairs_mma(
   static_assert(TILES == 4, "r has a term for each row of squares");
   const int slices = (dstate + 63) / 64, parts = shape.sharers() * shape.p_blocks();
   const i64 tokens = shape.tokens(), size = i64(shape.width()) * shape.depth();
+  const int ahead = BLOCK * (r - c) + own_row(0) - own_column(0);
   // Half of the threads look after the later tokens, and half after the earlier ones.
   const int side = threadIdx.x / BLOCK, own = BLOCK * (side ? c : r) + threadIdx.x % BLOCK;
 
@@ -113,14 +114,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) ssd_pairs_mma(
     if (live <= 0) return;
 
     HeadPart part{first_head};
+    TileCopier of_dy(chunk.tile(OF(dy), r, 0, 0, shape.width())), of_x(chunk.tile(OF(x), c, 0, 0, shape.width()));
+    of_dy.hold(), of_x.hold();
     Pipeline pipeline([&](int step, int stage) {
       const u32 later = shared_address(memory().tiles[stage]), earlier = later + SMEM_TILE_BYTES;
       if (step < slices) {
         request_tile(later, chunk.tile(OF(C), r, group, 64 * step, shape.depth()));
         request_tile(earlier, chunk.tile(OF(B), c, group, 64 * step, shape.depth()));
       } else if (step < slices + parts) {
-        request_tile(later, chunk.tile(OF(dy), r, part.head, part.channel, shape.width()));
-        request_tile(earlier, chunk.tile(OF(x), c, part.head, part.channel, shape.width()));
+        of_dy.request(later, u32(part.head) * dy_head, part.channel);
+        of_x.request(earlier, u32(part.head) * x_head, part.channel);
         const float* const steps = decays + part.head * tokens + chunk.clamped(own);
         cp_async_4(&memory().decays[stage].sums[side][own % BLOCK], steps + heads * tokens);
         if (side) cp_async_4(&memory().decays[stage].steps[own % BLOCK], steps);
@@ -131,7 +134,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) ssd_pairs_mma(
     Accumulator scores = {}, total = {};
     _Pragma("unroll 1") for (int n = 0; n < slices; ++n) multiply(scores, pipeline.next());
     // Left in, a token's pair with itself would cancel between the two sums and leave its rounding.
-    if (r == c) store_diagonal(self_scores + group * tokens + first_later, scores, live), mask(scores, 1);
+    store_diagonal(self_scores + group * tokens + first_later, scores, ahead, live);
+    mask(scores, ahead - 1);
 
     const auto sums_of = [&](int i, int plane) {
       return sums + ((i64(group) * parts + i) * (TILES + 2) + plane) * tokens;
@@ -145,8 +149,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) ssd_pairs_mma(
       if (i == parts) break;
       Accumulator pairs = {};
       multiply(pairs, stage);
-      if (r == c) store_diagonal(sums_of(i, TILES + 1) + first_later, pairs, live);
-      add_pairs(total, pairs, scores, stage, i & 1, r == c);
+      store_diagonal(sums_of(i, TILES + 1) + first_later, pairs, ahead, live);
+      add_pairs(total, pairs, scores, stage, i & 1, ahead);
     }
 
     UNROLL for (int i = 0; i < 4; ++i) {

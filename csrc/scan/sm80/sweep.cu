@@ -1,6 +1,6 @@
 // The fused scan for every NVIDIA GPU from sm_80 on. The equations and names are those of scan/sweep_kernel.py:
 //
-//   out   = (queries · stateᵀ) ∘ read + mixed · values + values ∘ D     mixed = (queries · keysᵀ) ∘ mix
+//   out   = (queries · stateᵀ) ∘ read + values ∘ D + mixed · values     mixed = (queries · keysᵀ) ∘ mix
 //   state = decay · state + (valuesᵀ ∘ write) · keys
 //
 // The state (BLOCK_P × DSTATE) is an accumulator of mma.sync, and once rounded it is the right operand stateᵀ, so it
@@ -12,8 +12,28 @@
 #include "scan/sm80/sweep_consumer.cuh"
 #include "scan/sm80/sweep_producers.cuh"
 
-// Chains are cut into as many segments as give at most `room` items. No bit depends on that.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_sweep_mma(
+// An SM of sm_120 has shared memory for one thread block, which may then have all the registers.
+constexpr int BLOCKS_PER_SM = DSTATE <= 128 && __CUDA_ARCH__ < 1200 ? 2 : 1;
+
+// Chains are cut into as many segments as give at most `room` items, and no bit depends on that. Where that is one,
+// they are cut into three if those give at most twice as many. Each takes half of a chain's time, so this gains where
+// an SM runs two thread blocks at once, and loses nothing elsewhere.
+DEVICE u32 segments_for(u32 chains, u32 room) {
+  const u32 fitting = room / max(chains, 1u);
+  return fitting == 1 && 3 * chains <= 2 * room ? 3 : min(max(fitting, 1u), u32(MAX_SEGMENTS));
+}
+
+template <void work(const Problem&, const Item&)>
+DEVICE void for_each_item(const Problem& p, u32 programs, u32 room) {
+  _Pragma("unroll 1") for (u32 index = blockIdx.x;; index += programs) {
+    const u32 per_span = p.heads * p.p_blocks(), chains = span_count(p.spans, p.batch) * per_span;
+    const u32 segments = segments_for(chains, room);
+    if (index >= chains * segments) return;
+    work(p, Item(p, index % chains / per_span, index % chains % per_span, index / chains, segments));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) ssd_sweep_mma(
     OPERAND(values), OPERAND(keys), OPERAND(queries), OPERAND(gate), u16* out,
     const void* dt, const void* A, const void* bias, i64 dt_row, i64 dt_token, i64 dt_head, float dt_min, float dt_max,
     const float* initial, const void* D, float* final, u16* checkpoints, float* row_scales,
@@ -23,13 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) ssd_sweep_mma(
                   out, dt, A, bias, D, dt_row, dt_token, dt_head, dt_min, dt_max,
                   initial, final, checkpoints, row_scales, slot_gap, first_final, flags};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  _Pragma("unroll 1") for (u32 index = blockIdx.x;; index += programs) {
-    const u32 per_span = heads * p.p_blocks(), chains = span_count(spans, batch) * per_span;
-    const u32 segments = min(max(room / max(chains, 1u), 1u), u32(MAX_SEGMENTS));
-    if (index >= chains * segments) return;
-    const Item item(p, index % chains / per_span, index % chains % per_span, index / chains, segments);
-    if (warp == VALUES_WARP) produce_values(p, item);
-    else if (warp == DECAYS_WARP) produce_decays(p, item);
-    else consume(p, item);
-  }
+  // With one loop for all, the producers' invariants would take up the consumers' registers.
+  if (warp == VALUES_WARP) for_each_item<produce_values>(p, programs, room);
+  else if (warp == DECAYS_WARP) for_each_item<produce_decays>(p, programs, room);
+  else for_each_item<consume>(p, programs, room);
 }

@@ -17,6 +17,7 @@ struct Problem : Shape {
   int first_final, flags;
 
   DEVICE bool reverse() const { return flags & REVERSE; }
+  DEVICE int state_tiles() const { return STATE_TILES == 2 && dstate <= 64 ? 1 : STATE_TILES; }  // that are worked on
   DEVICE int flip() const { return reverse() ? BLOCK - 1 : 0; }  // token i of a block is row i ^ flip() of its tiles
 };
 
@@ -63,21 +64,26 @@ static_assert(THREADS == 32 * (DECAYS_WARP + 1), "the route declares other warps
 // and the consumers have finished the one before it.
 DEVICE void begin_visit() { sync_threads_unfenced<THREADS>(1); }
 
-// All but VALUES_WARP call this once in a visit with output. `mixed` is then whole, and the queries' tiles are free.
-DEVICE void finish_reading() { sync_threads_unfenced<THREADS - 32>(2); }
+// If the keys have one buffer, every warp calls this before `begin_visit`, and they are loaded between the two.
+DEVICE void release_keys() { if (KEY_BUFFERS == 1) sync_threads_unfenced<THREADS>(3); }
 
-// Shared memory. Values, keys and decays have two buffers, which visits take in turn. Queries are read only early in a
-// visit, so one is enough. A block's output takes the place of its values.
+// In a visit with output, the consumers free the queries' tiles for DECAYS_WARP, and later wait until `mixed` is whole.
+DEVICE void free_queries() { arrive_unfenced<THREADS - 32>(2); }
+DEVICE void await_free_queries() { sync_threads_unfenced<THREADS - 32>(2); }
+DEVICE void await_mixed() { sync_threads_unfenced<THREADS - 64>(4); }
+
+// Shared memory. Values and decays have two buffers, which visits take in turn, and so have the keys if they fit.
+// Queries are read only early in a visit, so one is enough. A block's output takes the place of its values.
 struct Buffers {
   static constexpr u32 SQUARES = 10;  // `mixed` has none above its diagonal
-  static constexpr u32 MIXED_AT = (2 + 3 * STATE_TILES) * SMEM_TILE_BYTES;
+  static constexpr u32 MIXED_AT = (2 + (1 + KEY_BUFFERS) * STATE_TILES) * SMEM_TILE_BYTES;
   static constexpr u32 DECAYS_AT = MIXED_AT + SQUARES * 512;
   static_assert(DECAYS_AT + 2 * sizeof(Decays) <= SHARED_BYTES, "the route declares too little shared memory");
 
   DEVICE static u32 values_at(int visit) { return (visit & 1) * SMEM_TILE_BYTES; }
   DEVICE static u32 values(int visit) { return shared_address(shared) + values_at(visit); }
   DEVICE static u32 queries(int n) { return values(0) + (2 + n) * SMEM_TILE_BYTES; }
-  DEVICE static u32 keys(int visit, int n) { return queries((1 + u32(visit) % 2) * STATE_TILES + n); }
+  DEVICE static u32 keys(int visit, int n) { return queries((1 + u32(visit) % KEY_BUFFERS) * STATE_TILES + n); }
   DEVICE static Decays& decays(int visit) { return reinterpret_cast<Decays*>(shared + DECAYS_AT)[visit & 1]; }
 
   // This lane's four words of a square, in the order of its registers.

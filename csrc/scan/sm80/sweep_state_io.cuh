@@ -7,7 +7,7 @@
 template <class Float, class Visit>
 DEVICE void for_each_pair(State& state, const Problem& p, const Item& item, Float* states, Visit visit) {
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int channel = item.channel + row_of_pair(half), column = opaque(column_of_pair(0));
+    const int channel = item.channel + opaque(row_of_pair(half)), column = opaque(column_of_pair(0));
     Float* const first = states + (i64(item.head) * p.headdim + channel) * p.dstate + column;
     const int elements = channel < p.headdim ? p.dstate - column : 0;
     UNROLL for (int j = 0; j < 8 * STATE_TILES; ++j)
@@ -52,15 +52,16 @@ DEVICE void keep_checkpoint(const State& state, const Problem& p, const Item& it
   if (p.out && visit < item.first_output) return;  // an earlier segment stores it
   const i64 slot = checkpoint_slot(item.row * p.length + item.start + BLOCK * block);
   const RowScales scales(state);
+  const int lane = opaque(lane_index());
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int channel = item.channel + row_of_pair(half);
+    const int channel = item.channel + 16 * warp_in_warpgroup() + 8 * half + lane / 4;
     const i64 row = (slot * p.heads + item.head) * p.width() + channel;
-    if (scales.any && channel < p.width() && lane_index() % 4 == 0) p.row_scales[row] = scales.of(half, 1);
+    if (scales.any && channel < p.width() && lane % 4 == 0) p.row_scales[row] = scales.of(half, 1);
     UNROLL for (int j = 0; j < 2 * STATE_TILES; ++j) {
       u32 words[4];
       UNROLL for (int i = 0; i < 4; ++i) words[i] = round_pair(state[j / 2], j % 2 * 8 + 2 * i + half, scales);
       const uint4 vector = transpose_quad(words);
-      const int column = 32 * j + lane_index() % 4 * 8;
+      const int column = 32 * j + lane % 4 * 8;
       if (channel < p.width() && column < p.dstate)
         *reinterpret_cast<uint4*>(p.checkpoints + row * p.depth() + column) = vector;
     }

@@ -17,23 +17,21 @@ DEVICE void prefetch_ring(const u16* values, u32 value_bytes, const u16* keys, u
 // Takes the state through the block that is in shared memory, and rounds it. If the block `closes`, it is stored too.
 DEVICE void advance(RoundedState& rounded, const StoredState& stored, bool is_zero, bool closes) {
   const Stage stage;
-  Fragment written;
-  UNROLL for (int k = 0; k < 4; ++k) {
-    u32 values[4];
-    load_right(values, stage.values(), k, warp_in_warpgroup());
-    weigh(written + 4 * k, values, stage.decays(), k);
-  }
+  Fragment values, written;
+  load_values(values, stage.values());
+  weigh(written, values, stage.decays());
   rounded.round(Stage::KEYS_AT, [&](Accumulator& tile, int n) {
     if (!is_zero) stored.load(tile, n);
-    write_state(tile, stage.decays().of_block(false), written, stage.keys(n));
+    UNROLL for (int i = 0; i < 32; ++i) tile[i] *= stage.decays().of_block(false);
+    write_state<1>(&tile, written, stage.keys(n), [](int) {});
     if (closes) stored.store(tile, n);
   });
   sync_tiles();  // the next block may now be copied in
 }
 
-// Computes y[new token, channel], before D and the gate are applied. New token i is row `shift` + i of the block.
+// Computes y[new token, channel], before the gate is applied. New token i is row `shift` + i of the block.
 // Tokens that lie outside the block get meaningless values. Each warp scores 16 of the keys.
-DEVICE void read_out(float (&y)[8], const RoundedState& state, int shift) {
+DEVICE void read_out(float (&y)[8], const RoundedState& state, int shift, const LazyLoad (&skips)[4]) {
   const Stage stage;
   const Decays& decays = stage.decays();
   const int warp = warp_in_warpgroup();
@@ -46,10 +44,17 @@ DEVICE void read_out(float (&y)[8], const RoundedState& state, int shift) {
     read_state(y, queries, state.tiles[k / 4] + k % 4 * 4);
   }
   const auto later = [&](int i) { return (shift + row_in_square(i)) & (BLOCK - 1); };
-  const auto pair = [&](int i) { return mix_pair(scores + 2 * i, decays, later(i), 16 * warp + column_of_pair(i)); };
+  const auto pair = [&](int i) {
+    const int earlier = 16 * warp + column_of_pair(i);
+    return mix_pair(scores + 2 * i, decays.as_later[later(i)], earlier_terms(decays, earlier), later(i) - earlier);
+  };
   uint4* const squares = reinterpret_cast<uint4*>(shared + (stage.mixed() - stage.values()));
   squares[threadIdx.x] = {pair(0), pair(1), pair(2), pair(3)};
   weigh_reading(y, decays.read[later(0)], decays.read[later(1)], {state.scales[0], state.scales[1]});
+  u32 own[4];
+  const int own_row = (shift + lane_index() % 16) & (BLOCK - 1);
+  ldmatrix_x4(own, stage.values() + swizzle_128b(own_row, 2 * warp + lane_index() / 16));
+  add_skip(y, own, {skips[0].value(), skips[1].value(), skips[2].value(), skips[3].value()});
   sync_tiles();
   UNROLL for (int k = 0; k < 4; ++k) {
     const uint4 words = squares[32 * k + lane_index()];
@@ -67,7 +72,7 @@ DEVICE void write_outputs(const RoundedState& state, int shift, int count, int c
   LazyLoad skips[4];
   UNROLL for (int i = 0; i < 4; ++i) skips[i] = request_skip(output_channel(i));
   float y[8] = {};
-  read_out(y, state, shift);
+  read_out(y, state, shift, skips);
   // This loop is not unrolled, because a decode step runs it once, with a cold instruction cache.
   _Pragma("unroll 1") for (int half = 0; half < 2; ++half) {
     const int i = row_in_square(half), at = shift + i;
@@ -76,8 +81,6 @@ DEVICE void write_outputs(const RoundedState& state, int shift, int count, int c
       const int p = output_channel(side);
       if (u32(at) >= BLOCK || p >= channels) continue;
       float pair[2] = {half ? y[2 * side + 2] : y[2 * side], half ? y[2 * side + 3] : y[2 * side + 1]};
-      const float skip[2] = {skips[side].value(), skips[side + 1].value()};
-      add_skip(pair, *reinterpret_cast<const u32*>(shared + swizzle_128b(at, p / 8) + p % 8 * 2), skip);
       if (const u16* const gate = gate_of(i, p)) apply_gate(pair, *reinterpret_cast<const u32*>(gate));
       *reinterpret_cast<u32*>(out_of(i) + p) = round_output(pair);
     }

@@ -17,12 +17,11 @@ def selected(routes, target, slot, **request):
 def test_a_step_agrees_with_the_sweep_that_is_selected_beside_it(k, target):
     routes = k.routes()
     for dtype in ("bf16", "fp16"):
-        for dstate in (1, 64, 128):
+        for dstate in (1, 64, 128, 129, 256):
             step, sweep = (
                 selected(routes, target, slot, dtype=dtype, dstate=dstate) for slot in ("stream.step", "scan.forward")
             )
             assert step["agrees_with"] == sweep["name"] and sweep["family"] == "sm80"
-    assert selected(routes, target, "stream.step", dtype="bf16", dstate=129) is None
     assert selected(routes, target, "stream.step", dtype="fp32", dstate=64) is None
 
 
@@ -33,8 +32,8 @@ def test_the_harness_forces_the_sweep_only_beside_a_twin_of_the_step(k):
 
 
 def test_the_benchmarks_force_every_twin_that_other_gpus_select(k):
-    assert set(twins.names(k.routes(), "fp16", 72)) == {
-        *("scan.sweep.mma.fp16.n128", "scan.pairs.mma.fp16", "scan.projections.mma.fp16", "stream.step.mma.fp16.n128"),
+    assert set(twins.names(k.routes(), "fp16", 136)) == {
+        *("scan.sweep.mma.fp16.n256", "scan.pairs.mma.fp16", "scan.projections.mma.fp16", "stream.step.mma.fp16.n256"),
         *("scan.decay", "scan.finish.fp16"),
     }
     assert "scan.sweep.nvidia.fp32.n128" in twins.names(k.routes(), "fp32", 128)

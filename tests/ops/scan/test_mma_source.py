@@ -109,6 +109,12 @@ def test_a_state_beyond_the_range_of_fp16_is_scaled(k):
     assert_passes(k, step("fp16"), "stream.large_state", base={**base, "length": 0}, pieces=[300, 1, 16, 16, 1])
 
 
+def test_the_widest_state_has_one_buffer_of_keys(k):
+    base = sizes("bf16", length=326, heads=1, headdim=16, dstate=248, z=False)
+    names = [*backward("bf16")[:2], *sweep("bf16", 256)]
+    assert_passes(k, names, "scan_backward.lengths", base=base, variants=[{}, {"length": 5}])
+
+
 @pytest.mark.parametrize(
     ("dtype", "dstate", "changes", "calls"),
     [
@@ -119,6 +125,7 @@ def test_a_state_beyond_the_range_of_fp16_is_scaled(k):
             [[16, 70], [16, 16], [16, 16], [12, 16], [16, 11]],
         ),
         ("fp16", 128, {"headdim": 13, "dstate": 21, "window": 0, "bare": True}, [[60], [9], [1]]),
+        ("bf16", 256, {"headdim": 24, "dstate": 248, "window": 0}, [[60], [9], [1]]),
     ],
 )
 def test_the_step_gives_the_bits_of_the_sweep(k, dtype, dstate, changes, calls):
@@ -126,7 +133,15 @@ def test_the_step_gives_the_bits_of_the_sweep(k, dtype, dstate, changes, calls):
     assert_passes(k, step(dtype, dstate), "stream.boundaries", base=base, calls=calls)
 
 
+def test_a_prefill_reads_and_writes_an_engines_pool_in_place(k):
+    base = {"dtype": "bf16", "state": "fp32", "sizes": [1, 16, 1, 24]}
+    with on_host(k, sweep("bf16")):
+        case = Case("", "paged.plan", "paged_prefill.pieces", {"base": base, "counts": [70, 3], "columns": 0}, False)
+        result = suite.run_case(k, case, torch.device("cpu"))
+    assert result.status == "pass", result.message
+
+
 @pytest.mark.slow
-def test_the_stand_in_shows_a_missing_wait(k):
-    fault = "cp_async_wait<0>();\n    begin_visit();\n  }\n}\n__device__ __forceinline__ void prefetch("
+def test_the_stand_in_shows_a_missing_barrier(k):
+    fault = "  await_mixed();"
     assert outcome(k, sweep("bf16"), "scan.lengths", fault, base=sizes("bf16"), variants=[{}]).status == "fail"

@@ -13,7 +13,7 @@ BLOCK = 64  # tokens a sweep takes in one step
 CHUNK = 256  # tokens between the states that the backward pass keeps
 BLOCK_P = 64  # channels of a head that the chunked backward kernels take in one step
 MAX_DSTATE = 256
-MMA_DSTATES = (128,)  # that the mma.sync sweep and step are compiled for
+MMA_DSTATES = 128, 256  # that the mma.sync sweep and step are compiled for
 MAX_SEGMENTS = 8  # that the CUDA C++ sweeps cut a sequence into, to keep idle SMs busy
 
 # A token's decay is at least 2**this, which is 0 in float32. Sums of logarithms then keep their precision.

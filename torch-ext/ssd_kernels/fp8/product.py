@@ -70,6 +70,8 @@ def multiply(call: Product) -> torch.Tensor:
     a, b, a_scale, b_scale = in_vectors(a, VECTOR), in_vectors(b, VECTOR), a_scale.float(), b_scale.float()
     if of_a.rows > 1:  # a tile need not start where a block does
         a_scale, of_a = a_scale.repeat_interleave(of_a.rows, 0), Sharing(1, of_a.terms)
+    if route.admits.get("scaling") == "mx":  # it steps through both operands' scales together
+        (a_scale, of_a), (b_scale, of_b) = _for_each_32(a_scale, of_a), _for_each_32(b_scale, of_b)
     if scaling == "blocks" and of_b.rows == 1:
         b_scale, mode = b_scale.contiguous(), mode | B_SCALE_LAST
     bias = None if bias is None else bias.contiguous()
@@ -105,6 +107,12 @@ def _scaling(call: Product, of_a: Sharing, of_b: Sharing) -> str:
         return "mx"
     is_usual = call.a.dtype is E4M3 and call.b.dtype is E4M3 and not (of_b.rows == 1 and of_b.terms)
     return "blocks" if is_usual else "rows"
+
+
+def _for_each_32(scale: torch.Tensor, shared: Sharing) -> tuple[torch.Tensor, Sharing]:
+    if shared.terms != BLOCK:
+        return scale, shared
+    return scale.repeat_interleave(BLOCK // MX_BLOCK, -1), Sharing(shared.rows, MX_BLOCK)
 
 
 def _result(call: Product, vector: int) -> torch.Tensor:

@@ -52,7 +52,7 @@ def _widening(dtype: str, precision: str, targets: tuple[str, ...], tile: Tile, 
         source=TritonSource("fp8.product_kernel", "scaled_gemm", constants, warps, stages),
         args=_arguments(dtype),
         targets=targets,
-        twin_on=() if HOPPER[0] in targets else HOPPER,
+        twin_on=HOPPER,
         tile=tile._asdict(),
         matrix_units=precision != "fma",
     )
@@ -77,17 +77,18 @@ SHAPES: dict[str, Shape] = {}
 
 
 def _hopper(dtype: str, scaling: str, shape: Shape) -> Route:
-    """`scaling` is "blocks" for e4m3 with a scale of b that 128 rows or all terms share, and "rows" for any other."""
+    """`scaling` is "mx", or "blocks" for e4m3 with a scale of b that 128 rows or all terms share, or else "rows"."""
+    terms = MX_BLOCK if scaling == "mx" else BLOCK
     consumers, segment = 2 * shape.m, math.gcd(shape.n, BLOCK) if scaling == "blocks" else 1
     threads = consumers + (128 if consumers > 128 else 64)
-    scales = 16 + shape.k_blocks * (2 * consumers + -(-shape.n // segment // 4) * 16)
+    scales = 16 + shape.k_blocks * BLOCK // terms * (2 * consumers + -(-shape.n // segment // 4) * 16)
     stage = shape.k_blocks * BLOCK * (shape.m + shape.n) + scales + 16
     rest = consumers // 32 * shape.out_buffers * 16 * 128 + 16
     stages = min((TARGETS["sm_90a"].shared_limit - rest) // stage, 32)
     defines = {
         **{"BF16": int(dtype == "bf16"), "TILE_M": shape.m, "TILE_N": shape.n, "SEGMENT": segment},
         **{"PART_N": shape.n // shape.parts, "K_BLOCKS": shape.k_blocks, "STAGES": stages},
-        **{"CLUSTER": shape.cluster, "OUT_BUFFERS": shape.out_buffers},
+        **{"CLUSTER": shape.cluster, "OUT_BUFFERS": shape.out_buffers, "TERMS": terms},
         **{"THREADS": threads, "CONSUMERS": consumers, "SHARED_BYTES": stages * stage + rest},
     }
     name = f"scaled_gemm.hopper_{scaling}.{dtype}.{shape.m}x{shape.n}"
@@ -136,11 +137,11 @@ _SHAPES = {
     "fp16": (_NARROW, _MIDDLE, WIDEST),
 }
 _WITHOUT = (*RDNA2, "gfx90a")  # whose matrix cores would flush e5m2's subnormals
-_WITH_MATRIX_UNITS = tuple(name for name in EVERYWHERE if name not in _WITHOUT)
+_WITH_MATRIX_UNITS = tuple(name for name in EVERYWHERE if name not in _WITHOUT + HOPPER)
 
 ROUTES: tuple[Route, ...] = (
     *(_hopper(dtype, "blocks", shape) for dtype in HALF for shape in _SHAPES[dtype]),
-    *(_hopper(dtype, "rows", _SQUARE) for dtype in HALF),
+    *(_hopper(dtype, scaling, _SQUARE) for scaling in ("rows", "mx") for dtype in HALF),
     *(_widening(dtype, "native", _WITH_MATRIX_UNITS, Tile(64, 64, MX_BLOCK), 8, 2) for dtype in HALF),
     *(_widening(dtype, "fma", _WITHOUT, Tile(64, 64, 16), 8, 1) for dtype in HALF),
     _quantize("lines", 32, BLOCK, 4, native=True),

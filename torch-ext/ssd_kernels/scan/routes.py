@@ -212,7 +212,7 @@ def _mma(
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",
-        max_local_bytes=64,  # addresses, which are read outside the products
+        max_local_bytes=96,  # the most that ptxas takes on any target is 80
         matrix_units=True,
         scales_state=dtype == "fp16",
         **route,
@@ -220,9 +220,10 @@ def _mma(
 
 
 def _mma_sweep(dtype: str, dstate: int) -> Route:
+    key_buffers = 2 if dstate <= 128 else 1  # within 99 KB
     return _mma(
-        *("sweep", dtype, (3 + 3 * dstate // 64) * SMEM_TILE),
-        defines={"DSTATE": dstate, "REVERSE": common.REVERSE},
+        *("sweep", dtype, (3 + (1 + key_buffers) * dstate // 64) * SMEM_TILE),
+        defines={"DSTATE": dstate, "KEY_BUFFERS": key_buffers, "REVERSE": common.REVERSE},
         suffix=f".n{dstate}",
         threads=192,
         slots=(FORWARD, STATES, REVERSED),
@@ -240,7 +241,7 @@ def _mma_sweep(dtype: str, dstate: int) -> Route:
 
 
 def _mma_routes() -> Iterator[Route]:
-    """They come before NVIDIA's Triton routes, which serve wider states, float32 and GPUs without prebuilt code."""
+    """They come before NVIDIA's Triton routes, which serve float32 and GPUs without prebuilt code."""
     tile = {"tokens": CHUNK, "channels": BLOCK_P}
     for dtype in ("bf16", "fp16"):
         yield from (_mma_sweep(dtype, dstate) for dstate in common.MMA_DSTATES)

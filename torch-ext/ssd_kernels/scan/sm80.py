@@ -21,7 +21,7 @@ def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first
     with float32_states(problem, sweep, first_final) as states:
         in_place = states["initial"] is not None and states["initial"] is states["final"]
         room = 0 if in_place or sweep.out is None or problem.length <= CHUNK else sms
-        programs = max(min(items, sms * PROGRAMS_PER_SM), min(items * MAX_SEGMENTS, room))
+        programs = max(min(items, sms * PROGRAMS_PER_SM), min(items * MAX_SEGMENTS, 2 * room))
         values = route.bind(
             problem=problem, sweep=sweep, values=sweep.values, keys=sweep.keys, queries=sweep.queries, gate=sweep.gate,
             out=sweep.out, programs=programs, flags=flags, room=room, **states,

@@ -27,6 +27,7 @@ _SCALINGS: dict[str, Sequence[Params]] = {
     ),
     "blocks": ({"a_block": "row", "b_block": "row"}, {"a_block": "squares", "b_block": "tensor"}, {}),
 }
+_USUAL = {"rows": {"b_block": "lines"}, "mx": {"b_block": "mx"}}
 _EPILOGUES: Sequence[Params] = (
     {"bias": 1, "alpha": -0.5, "beta": 0.25, "activation": "silu", "clamp": [-0.125, 3.0], "residual_op": "mul"},
     {"bias": 1, "alpha": 2.0},
@@ -47,7 +48,7 @@ def _product(scope: Scope, **changes: object) -> Params:
     shape = (
         {"m": 2 * tile["m"] + 3, "k": 1168, "n": 2 * tile["n"] + 136} if scope.roomy else {"m": 5, "k": 144, "n": 136}
     )
-    usual = {"b_block": "lines"} if scope.route["admits"].get("scaling") == "rows" else {}
+    usual = _USUAL.get(scope.route["admits"].get("scaling"), {})
     return {"dtype": scope.precision, "sums": "fp8" if is_native else "widened", **shape, **usual, **changes}
 
 
@@ -68,6 +69,8 @@ def _boundaries(scope: Scope) -> Cases:
     # With one block of terms, a scale for each row of b would call for another route.
     other = {"b_format": "e5m2"} if scope.route["admits"].get("scaling") == "rows" else {}
     variants = [{"m": m, "k": k, "n": n, **(other if k <= 128 or n == 1 else {})} for m, k, n in shapes]
+    if scope.route["admits"].get("scaling") == "mx":  # so would one block of 32
+        variants = [{"m": m, "k": max(k, 33), "n": n} for m, k, n in shapes]
     yield from _swept(scope, _product(scope), variants, 2)
 
 
@@ -97,7 +100,7 @@ def _long_sum(scope: Scope) -> Params:
 def _codes(scope: Scope) -> Cases:
     formats = ["e4m3"] if scope.route["admits"].get("scaling") == "blocks" else ["e4m3", "e5m2"]
     variants = [{"a_format": form, "b_format": form} for form in formats]
-    yield "", {"base": _product(scope, k=144 if scope.roomy else 16, **_wide(scope)), "variants": variants}
+    yield "", {"base": _product(scope, k=144 if scope.roomy else 48, **_wide(scope)), "variants": variants}
 
 
 def _groups(scope: Scope) -> Cases:

@@ -29,10 +29,10 @@ class RandomScaled(_Rowwise):
         m, k, n = (dice.extent(dice.sized(*most)) for most in ((9, 300, 3000), (160, 700, 1500), (40, 400, 3000)))
         blocks = dice.choice([*[("lines", "squares")] * 4, *(dice.choices(list(oracle.BLOCKS), k=2) for _ in range(4))])
         blocks, k = (("mx", "mx"), 64) if dice.anchor else (blocks, k)
-        is_mx, counts = "mx" in blocks and k > 32, [dice.randint(-1, m) for _ in range(dice.randint(1, 4))]
+        counts = [dice.randint(-1, m) for _ in range(dice.randint(1, 4))]
         spec = self.spec = product.Spec(
             dice.dtype if dice.anchor else dice.choice((dice.dtype, dice.dtype, "fp32")),
-            "widened" if is_mx else _sums(self.trial.device),
+            _sums(self.trial.device),
             m=m,
             k=k,
             n=n,

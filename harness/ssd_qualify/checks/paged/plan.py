@@ -111,8 +111,9 @@ def _prefills(scope: Scope) -> Cases:
         twins = [
             route for route in scope.table if "scan.forward" in route["slots"] and scope.target in route["twin_on"]
         ]
-        for twin in (twin for twin in twins if twin["admits"] == {"dtype": scope.precision, "max_dstate": 64}):
-            sizes = {**base, "sizes": [4, 72, 2, 56]}
+        dtype = scope.precision if scope.options.precisions else "bf16"
+        for twin in (twin for twin in twins if twin["admits"] == {"dtype": dtype, "max_dstate": 128}):
+            sizes = {**base, "dtype": dtype, "sizes": [4, 72, 2, 56]}
             yield twin["name"], {"base": sizes, "counts": counts, "columns": int(moves), "sweep": twin["name"]}
 
 
