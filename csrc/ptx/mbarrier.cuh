@@ -4,6 +4,9 @@
 // barrier alone does not order the two: a TMA load can overwrite a tile that an earlier ldmatrix has yet to read, and
 // wgmma can miss an earlier store. So the helpers that hand a buffer over start with a proxy fence, and kernels use no
 // barrier of their own. A helper that leaves the fence out says when that is safe.
+//
+// Where both sides of a buffer use the generic proxy, every thread arrives for itself. compute-sanitizer's racecheck
+// does not follow an order that passes through __syncwarp and then another lane's arrival, and would report a race.
 #pragma once
 #include "common/base.cuh"
 
@@ -61,7 +64,12 @@ DEVICE void mbarrier_arrive_unfenced(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Arrives once for the whole warp, on the same condition.
+DEVICE void mbarrier_arrive(u32 barrier) {
+  fence_proxy_async();
+  mbarrier_arrive_unfenced(barrier);
+}
+
+// Arrives once for the whole warp, which accessed the buffer through wgmma alone or not at all.
 DEVICE void mbarrier_arrive_warp_unfenced(u32 barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) mbarrier_arrive_unfenced(barrier);

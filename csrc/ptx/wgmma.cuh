@@ -17,12 +17,11 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING>
 DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Waits for every wgmma in flight, then arrives once for the warp. The proxy fence comes first so that it overlaps with
-// the wait.
+// Waits for every wgmma in flight, then arrives. The proxy fence comes first so that it overlaps with the wait.
 DEVICE void mbarrier_arrive_after_wgmma(u32 barrier) {
   fence_proxy_async();
   wgmma_wait<0>();
-  mbarrier_arrive_warp_unfenced(barrier);
+  mbarrier_arrive_unfenced(barrier);
 }
 
 // The upper word of a matrix descriptor selects the 128-byte swizzle, and 1024 bytes between groups of 8 rows.

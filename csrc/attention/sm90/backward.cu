@@ -122,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_backward_hopp
   const Sequences all{SEQUENCES_ARGUMENTS};
   TileQueue queue{{shared_address(shared.tile_ring)}, shared.tiles};
   Ring<OWN_STAGES> own{shared_address(shared.own_ring)};
-  Ring<STAGES> other{shared_address(shared.other_ring)};
+  Ring<STAGES, OF_KEYS> other{shared_address(shared.other_ring)};
   const auto own_stage = [&] { return shared_address(shared.own) + own.index() * 2 * OWN_BYTES; };
   const auto other_stage = [&] { return shared_address(shared.other) + other.index() * 2 * BLOCK_BYTES; };
   if (threadIdx.x == 0) {

@@ -23,7 +23,8 @@ struct Pipeline {
   Shared& shared;
   TileQueue queue;
   Ring<Q_STAGES> q;
-  Ring<STAGES> k, v;
+  Ring<STAGES> k;
+  Ring<STAGES, true> v;  // with `spoiled`
 
   DEVICE Pipeline(Shared& shared)
       : shared(shared), queue{{shared_address(shared.tile_ring)}, shared.tiles}, q{shared_address(shared.q_ring)},
@@ -36,7 +37,7 @@ struct Pipeline {
 
   DEVICE void initialise() const {
     queue.ring.initialise(1, CONSUMER_WARPS + 3);
-    q.initialise(1, CONSUMER_WARPS), k.initialise(1, CONSUMER_WARPS), v.initialise(1, CONSUMER_WARPS);
+    q.initialise(1, CONSUMER_WARPS), k.initialise(1, CONSUMER_WARPS), v.initialise(32, CONSUMER_WARPS);
     UNROLL for (int stage = 0; stage < STAGES; ++stage) mbarrier_init(v_landed() + 8 * stage, 1);
   }
 };
@@ -128,7 +129,7 @@ DEVICE void screen_values(Pipeline& pipe, const Sequences& all) {
     _Pragma("unroll 1") for (int block = tile.begin, end = tile.end; block < end; ++block, ++pipe.v.step) {
       mbarrier_wait(pipe.v_landed(), pipe.v.step / STAGES);
       if (interior.holds(block)) {
-        mbarrier_arrive_warp_unfenced(pipe.v.full_barrier());
+        mbarrier_arrive_unfenced(pipe.v.full_barrier());
         continue;
       }
       _Pragma("unroll 1") for (int key = lane; key < BLOCK; key += 32) {
@@ -144,7 +145,7 @@ DEVICE void screen_values(Pipeline& pipe, const Sequences& all) {
         const u32 marks = __ballot_sync(~0u, is_spoiled);
         if (lane == 0) pipe.shared.spoiled[pipe.v.index()][key / 32] = marks;
       }
-      mbarrier_arrive_warp(pipe.v.full_barrier());
+      mbarrier_arrive(pipe.v.full_barrier());
     }
   });
 }

@@ -4,8 +4,9 @@
 #include "ptx/memory.cuh"
 #include "ptx/warp.cuh"
 
-// A position in a ring of buffers. Each has a full barrier, and then an empty one.
-template <int COUNT>
+// A position in a ring of buffers. Each has a full barrier, and then an empty one. It is GENERIC if the consumers read
+// part of a buffer with ordinary loads. TMA must not fill that part.
+template <int COUNT, bool GENERIC = false>
 struct Ring {
   static constexpr u32 BYTES = 16 * COUNT;
   u32 barriers, step = 0;
@@ -16,10 +17,14 @@ struct Ring {
   DEVICE void wait_full() const { mbarrier_wait(full_barrier(), step / COUNT); }
   DEVICE void wait_empty() const { mbarrier_wait(empty_barrier(), step / COUNT + 1); }  // at once in the first round
 
-  // For a warp that has read the buffer through wgmma alone, or one that TMA never fills.
-  DEVICE void release() { mbarrier_arrive_warp_unfenced(empty_barrier()), ++step; }
+  DEVICE void release() {
+    if (GENERIC) mbarrier_arrive_unfenced(empty_barrier());
+    else mbarrier_arrive_warp_unfenced(empty_barrier());
+    ++step;
+  }
 
-  DEVICE void initialise(u32 producers, u32 consumers) const {
+  DEVICE void initialise(u32 producers, u32 consumer_warps) const {
+    const u32 consumers = consumer_warps * (GENERIC ? 32 : 1);
     UNROLL for (int i = 0; i < COUNT; ++i)
       mbarrier_init(barriers + 16 * i, producers), mbarrier_init(barriers + 16 * i + 8, consumers);
   }
@@ -33,7 +38,7 @@ struct alignas(16) Tile { int tokens, begin, end, position, length, token, head,
 constexpr int TILES_AHEAD = 4;
 
 struct TileQueue {
-  Ring<TILES_AHEAD> ring;
+  Ring<TILES_AHEAD, true> ring;
   Tile* tiles;
 
   DEVICE const Tile& front() const { return tiles[ring.index()]; }

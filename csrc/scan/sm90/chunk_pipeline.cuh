@@ -60,8 +60,8 @@ struct Stage {
   // GENERIC may be false only if the consumer read the tiles through wgmma alone. TMA does not touch the vectors.
   template <bool GENERIC>
   DEVICE void release() {
-    if (GENERIC) mbarrier_arrive_warp(empty_barrier());
-    else mbarrier_arrive_warp_unfenced(empty_barrier());
+    if (GENERIC) mbarrier_arrive(empty_barrier());
+    else mbarrier_arrive_unfenced(empty_barrier());
     advance();
   }
 
@@ -77,7 +77,7 @@ DEVICE void store_rounded(u32 scratch, const Accumulator& tile, const Place& to)
 DEVICE void init_stages() {
   if (threadIdx.x >= STAGES) return;
   mbarrier_init(Stage{threadIdx.x}.full_barrier(), 32);
-  mbarrier_init(Stage{threadIdx.x}.empty_barrier(), 4 * CONSUMERS);
+  mbarrier_init(Stage{threadIdx.x}.empty_barrier(), 128 * CONSUMERS);
 }
 
 // Runs producer(stage), consumer(stage, warp among the consumers') and spare(index) in their warps.

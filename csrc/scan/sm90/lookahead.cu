@@ -67,7 +67,7 @@ DEVICE void produce(const Problem& p, const Item& item, int tile, const TensorMa
     if (lane_index() == 31) stage.decay() = decays[0].decay;
     mbarrier_wait(stage.loaded_barrier(), stage.phase);
     weigh_in_place(stage, decays[0].write);
-    mbarrier_arrive_warp(stage.full_barrier());
+    mbarrier_arrive(stage.full_barrier());
   }
 }
 
@@ -91,8 +91,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_lookahead_hopper(
   if (threadIdx.x == 128) prefetch_tensormap(values), prefetch_tensormap(keys);
   if (threadIdx.x < STAGES) {
     mbarrier_init(Stage{threadIdx.x}.loaded_barrier(), 1);
-    mbarrier_init(Stage{threadIdx.x}.full_barrier(), 1);
-    mbarrier_init(Stage{threadIdx.x}.empty_barrier(), 4);
+    mbarrier_init(Stage{threadIdx.x}.full_barrier(), 32);
+    mbarrier_init(Stage{threadIdx.x}.empty_barrier(), 128);
   }
   if (warp < 4 && lane_index() < segments) *handoff(lane_index()).flag(tile) = 0;
   sync_block();
@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_lookahead_hopper(
       decay = next.decay();
       wgmma_wait<0>();
       fence_operand(state[0]);
-      mbarrier_arrive_warp_unfenced(stage.empty_barrier());  // only wgmma read the tiles
+      mbarrier_arrive_unfenced(stage.empty_barrier());  // only wgmma read the tiles
       stage = next;
     }
     handoff(segment).send(state, item.tokens_of(visit, length).first, tile);

@@ -114,7 +114,7 @@ DEVICE void mix_consumer(const Problem& p, int warp) {
       else if (warp == 1 + REVERSE) mix_block<1 + REVERSE>(mixer, p, stage, scores, weights, chains, phases);
       else mix_block<3 * REVERSE>(mixer, p, stage, scores, weights, chains, phases);
       phases ^= 2 * chains - 1;
-      mbarrier_arrive_warp_unfenced(stage.empty_barrier());  // it read the tiles through wgmma alone
+      mbarrier_arrive_unfenced(stage.empty_barrier());  // it read the tiles through wgmma alone
     }
   });
 }

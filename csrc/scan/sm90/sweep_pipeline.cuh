@@ -3,7 +3,7 @@
 #include "common/store_tile.cuh"
 #include "scan/sm90/sweep_item.cuh"
 
-constexpr int QUEUED_ITEMS = 4, CONSUMER_WARPS = THREADS / 32 - 4, SCHEDULER_WARP = 3;
+constexpr int QUEUED_ITEMS = 4, CONSUMERS = THREADS - 128, SCHEDULER_WARP = 3;
 static_assert(STAGES <= SCHEDULER_WARP, "each stage has a warp of the producer");
 
 struct Maps { const TensorMap &values, &keys, &queries, &gate, &out; };
@@ -45,7 +45,7 @@ struct Stage {
   DEVICE void skip(int count) {
     _Pragma("unroll 1") for (; count > 0; --count, ++iteration) {
       wait();
-      mbarrier_arrive_warp_unfenced(empty_barrier());
+      mbarrier_arrive_unfenced(empty_barrier());
     }
   }
 };
@@ -72,8 +72,8 @@ DEVICE void init_barriers() {
   const u32 buffer = lane_index();
   if (buffer >= BUFFERS) return;
   const bool is_stage = buffer < STAGES, is_mixed = !is_stage && buffer < STAGES + CHAINS;
-  mbarrier_init(barriers_of(buffer), is_mixed ? 4 : 1);
-  mbarrier_init(barriers_of(buffer) + 8, is_mixed ? 4 : CONSUMER_WARPS + (is_stage ? 0 : STAGES));
+  mbarrier_init(barriers_of(buffer), is_mixed ? 4 : is_stage ? 32 : 1);
+  mbarrier_init(barriers_of(buffer) + 8, is_mixed ? 4 : CONSUMERS + (is_stage ? 0 : 32 * STAGES));
 }
 
 template <class Body>
@@ -82,6 +82,6 @@ DEVICE void for_each_item(Body body) {
     mbarrier_wait(queued.full_barrier(), queued.phase());
     if (queued.item().chains == 0) return;
     body(queued.item());
-    mbarrier_arrive_warp_unfenced(queued.empty_barrier());  // neither TMA nor wgmma touches an item
+    mbarrier_arrive_unfenced(queued.empty_barrier());  // neither TMA nor wgmma touches an item
   }
 }

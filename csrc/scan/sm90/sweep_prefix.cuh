@@ -43,7 +43,7 @@ DEVICE void advance_without_output(State& state, Stage& stage, int end, const Of
       start_block(state, even, stage.keys(visit % 2));
       wgmma_wait<0>();
       fence_operand(state);
-      if (visit % 2) mbarrier_arrive_warp(stage.empty_barrier()), ++stage.iteration, keep(visit + 1);
+      if (visit % 2) mbarrier_arrive(stage.empty_barrier()), ++stage.iteration, keep(visit + 1);
     }
     return;
   }

@@ -104,7 +104,7 @@ struct Producer {
         if (gated && elect_one_sync()) load_chains(1, maps.gate, tokens_of(visit));
       }
       // No fence is needed: this warp wrote only the decays, which neither TMA nor wgmma touches.
-      mbarrier_arrive_warp_unfenced(stage.full_barrier());
+      mbarrier_arrive_unfenced(stage.full_barrier());
     }
   }
 

@@ -101,7 +101,7 @@ DEVICE void advance_overlapped(State& state, Rounded& rounded, const Stage& stag
   to.finish_mixing();
   const auto held = [&](u32* pairs, int k) { UNROLL for (int i = 0; i < 4; ++i) pairs[i] = values[4 * k + i]; };
   to.write(y, held, stage.out(chain));
-  mbarrier_arrive_warp(stage.empty_barrier());
+  mbarrier_arrive(stage.empty_barrier());
 }
 
 // The same, for a state that leaves few registers.

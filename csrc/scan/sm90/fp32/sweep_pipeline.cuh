@@ -105,8 +105,8 @@ struct Slot {
   }
   // This has no proxy fence, so it is for a tile that was read through wgmma or not at all. TMA does not touch the
   // decays.
-  DEVICE void release() const { mbarrier_arrive_warp_unfenced(empty_barrier()); }
-  DEVICE void release_raw() const { mbarrier_arrive_warp(empty_barrier()); }
+  DEVICE void release() const { mbarrier_arrive_unfenced(empty_barrier()); }
+  DEVICE void release_raw() const { mbarrier_arrive(empty_barrier()); }
 };
 
 struct Mixed {
@@ -119,8 +119,8 @@ struct Mixed {
 DEVICE void init_barriers() {
   if (threadIdx.x < SLOTS) {
     const Slot slot{threadIdx.x};
-    mbarrier_init(slot.landed_barrier(), 32), mbarrier_init(slot.full_barrier(), 4),
-        mbarrier_init(slot.empty_barrier(), 8);
+    mbarrier_init(slot.landed_barrier(), 32);
+    mbarrier_init(slot.full_barrier(), 128), mbarrier_init(slot.empty_barrier(), 256);
   }
   if (threadIdx.x == 32) mbarrier_init(Mixed::full_barrier(), 4), mbarrier_init(Mixed::empty_barrier(), 4);
 }

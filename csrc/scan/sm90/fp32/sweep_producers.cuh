@@ -59,7 +59,7 @@ template <class Work>
 DEVICE void pass_on(Slot slot, Work work) {
   mbarrier_wait(slot.landed_barrier(), slot.phase);
   work(slot);
-  mbarrier_arrive_warp_unfenced(slot.full_barrier());
+  mbarrier_arrive_unfenced(slot.full_barrier());
 }
 
 // Splits queries and keys. Values and the gate stay raw, so wgmma never reads them and they need no proxy fence.
@@ -72,7 +72,7 @@ DEVICE void splitter(const Problem& p) {
         const Slot slot = ring.take();
         mbarrier_wait(slot.landed_barrier(), slot.phase);
         slot.tile().split_in_place(padded(p.dstate) - n % STATE_TILES * 64);
-        mbarrier_arrive_warp(slot.full_barrier());
+        mbarrier_arrive(slot.full_barrier());
       }
       pass_on(ring.take(), [&](Slot slot) { compute_factors(slot.decays(), p.reverse()); });
       if (has_output && p.gated()) pass_on(ring.take(), [](Slot) {});
