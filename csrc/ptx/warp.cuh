@@ -6,7 +6,7 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
 
 // Returns `value` through a shuffle that the optimiser cannot see through, so that it neither moves nor repeats the
-// work that depends on it. The whole warp must call it.
+// work that depends on it. The whole warp must call it. ptxas does see through it if all lanes have the same value.
 DEVICE int opaque(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
 
 // Returns true in exactly one lane of the warp.

@@ -168,7 +168,8 @@ DEVICE void catch_up(State& state, const Problem& p, const Item& item, Slot& rin
   const auto prepare = [&](int visit) {
     if (visit < item.first_output) next_inputs.take(ring), next.prepare(next_inputs.values);
   };
-  const u32 zero = ROOMY ? opaque(0) : 0;  // ptxas would drop a plain copy, and then serialise the wgmmas
+  // ptxas would drop a plain copy, and then serialise the wgmmas or overwrite their operands.
+  const u32 zero = ROOMY ? opaque(lane_index()) / 32 : 0;
   if (ROOMY) prepare(0);
   _Pragma("unroll 1") for (int visit = 0; visit < item.first_output; ++visit) {
     if (!p.out) keep_checkpoint(state, p, item, visit);
