@@ -146,8 +146,10 @@ def test_out_may_not_be_x(cpu, name):
 
 
 @pytest.mark.slow
-def test_a_dependent_kernel_waits_before_it_reads_and_only_on_hopper(cpu):
-    route = next(route for route in cpu.paged.routes.ROUTES if route.source.dependent)
+@pytest.mark.parametrize("name", ("paged.conv.token.bf16", "paged.decode.token.fp32"))
+def test_a_dependent_kernel_waits_before_it_reads_and_only_on_hopper(cpu, name):
+    """A volatile load may come first, since it only chooses what to prefetch."""
+    route = next(route for route in cpu.paged.routes.ROUTES if route.name == name)
     runtime = cpu.runtime
     hopper, older = (
         runtime.compiler.compile_triton(route, runtime.targets.TARGETS[n]).ptx for n in ("sm_90a", "sm_80")

@@ -114,6 +114,14 @@ def _check_reach(name: str, tensor: torch.Tensor | None, first_axis: int) -> Non
         raise ValueError(f"{name} spreads a token or a slot over more than {MAX_OFFSET} elements; make it contiguous")
 
 
+def _lead(sm_count: int, programs: int) -> tuple[int, int]:
+    """The kernel's `early` and `ahead`, where a piece takes this many programs, of at most 8 KB of state each.
+
+    Each spans about four programs for each SM, which was best on an H200. Sixteen are slower than none.
+    """
+    return ceil_div(4 * sm_count, programs), 4 * sm_count // programs
+
+
 def _on_gpu(call: Call) -> torch.Tensor:
     out, state, x, _, _, B, C = call[:7]
     (_, heads, dim, dstate), device = state.shape, device_of(x.device)
@@ -122,18 +130,20 @@ def _on_gpu(call: Call) -> torch.Tensor:
     vectors = not strides["A"][2] and all(_is_in_vectors(each, 16 // state.element_size()) for each in (state, B, C))
     single = call.cu_seqlens is None and call.accepted is None and call.seed is None
     route = _select(device, routes.DECODE, dtype=DTYPE_NAMES[state.dtype], vectors=vectors, single=single)
-    team_bits = (max(ceil_div(dstate, route.tile["vector"]), 4) - 1).bit_length()
+    rows = route.tile["rows"]
+    team_bits = (max(ceil_div(dstate, route.tile["vector"]), rows) - 1).bit_length()
     flags = SOFTPLUS * call.softplus
     for position, tensor in zip(DTYPE_POSITIONS, call[1:10]):
         flags |= dtype_code(tensor) << position
     pieces = Pieces(state, x, call.slots, call.cu_seqlens, call.padding, call.accepted, call.targets())
     if x.numel():
+        grid = ceil_div(dim, rows * (route.tile["lanes"] >> team_bits)), heads, pieces.programs
+        early, ahead = _lead(device.sm_count, grid[0] * heads) if strides["state"][2] == dstate else (0, 0)
         values = route.bind(
             **tensors, pieces=pieces, strides=strides, group_factor=2**32 // (heads // B.shape[1]) + 1, dstate=dstate,
-            dim=dim, slot_columns=pieces.slot_columns, team_bits=team_bits, flags=flags,
+            dim=dim, slot_columns=pieces.slot_columns, team_bits=team_bits, flags=flags, early=early, ahead=ahead,
         )  # fmt: skip
-        channels = 4 * (route.tile["lanes"] >> team_bits)
-        launch(route, device, (ceil_div(dim, channels), heads, pieces.programs), values)
+        launch(route, device, grid, values)
     return out
 
 

@@ -10,7 +10,6 @@ CONV, DECODE = "paged_conv.pieces", "paged_decode.pieces"
 PLAN, MOVE = "paged_prefill.plan", "paged_prefill.move"
 
 MAX_DSTATE = 256
-LANES = 128  # of a program of decode_kernel.py
 
 # `lists` holds how many int32 make an integer of each list, at these positions. COUNT is `accepted`, `seq_lens` or the
 # checkpoints' positions, and TARGET is `destinations` or the checkpoints' slots.
@@ -66,7 +65,9 @@ def _decode(dtype: str | None, single: bool = False) -> Route:
     """With a dtype, it takes a state, B and C that lie in vectors, and an A that is constant along the states."""
     vector = 8 if dtype in ("bf16", "fp16") else 4
     address, stride = (16, vector) if dtype else (1, 1)
-    constants = {"LANES": LANES, "VECTOR": vector, "STRIDED": not dtype, "SINGLE": single, "DEPENDENT": False}
+    lanes, rows = (64, 8) if single else (128, 4)
+    constants = {"LANES": lanes, "ROWS": rows, "VECTOR": vector, "STRIDED": not dtype, "SINGLE": single}
+    constants["DEPENDENT"] = False
 
     def strides(name: str, outer: str, axes: str, multiple_of: int = 1) -> tuple[Arg, ...]:
         first = _strides(name, outer, "i64", multiple_of)
@@ -76,7 +77,7 @@ def _decode(dtype: str | None, single: bool = False) -> Route:
         name=f"paged.decode.{'token' if single else 'pieces'}.{dtype or 'strided'}",
         slots=(DECODE,),
         admits={"dtype": dtype, "vectors": True, **({"single": True} if single else {})} if dtype else {},
-        source=TritonSource("paged.decode_kernel", "ssd_paged_decode", constants, LANES // 32, dependent=single),
+        source=TritonSource("paged.decode_kernel", "ssd_paged_decode", constants, lanes // 32, dependent=single),
         args=(
             Arg("state", f"*{dtype or 'i16'}", address),
             *args("B C", "*i16", address),
@@ -97,11 +98,11 @@ def _decode(dtype: str | None, single: bool = False) -> Route:
             *strides("seed", "row", ""),
             Arg("group_factor", "i64"),
             Arg("dstate", "i32", stride),
-            *args("dim slot_columns team_bits flags", "i32"),
+            *args("dim slot_columns team_bits flags early ahead", "i32"),
         ),
         targets=NVIDIA if single else EVERYWHERE,
-        tile={"lanes": LANES, "vector": vector},
-        max_registers=72 if single else 128 if dtype else 256,
+        tile={"lanes": lanes, "rows": rows, "vector": vector},
+        max_registers=128 if dtype else 256,
         max_local_bytes=0 if single else 16,  # on sm_80, ptxas would rather spill than take a 129th register
     )
 

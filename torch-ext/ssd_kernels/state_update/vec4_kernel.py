@@ -16,7 +16,7 @@ VEC4 = tl.constexpr(routes.VEC4)
 
 
 @triton.jit
-def _with_neighbour(value: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+def with_neighbour(value: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """value[i] + value[i ^ DISTANCE]."""
     pairs = tl.reshape(value, (value.shape[0] // (2 * DISTANCE), 2, DISTANCE))
     return tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), value.shape)
@@ -26,9 +26,9 @@ def _with_neighbour(value: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 def from_owners(value: tl.tensor, lane: tl.tensor) -> "tuple[tl.tensor, ...]":
     """The values of four adjacent lanes, in each of them. A sum of two integers, less one's own, is the other."""
     own = value.to(tl.int32, bitcast=True)
-    beside = _with_neighbour(own, 1) - own
+    beside = with_neighbour(own, 1) - own
     even, odd = tl.where((lane & 1) == 0, own, beside), tl.where((lane & 1) == 0, beside, own)
-    far_even, far_odd = _with_neighbour(even, 2) - even, _with_neighbour(odd, 2) - odd
+    far_even, far_odd = with_neighbour(even, 2) - even, with_neighbour(odd, 2) - odd
     low = (lane & 2) == 0
     return (
         tl.where(low, even, far_even).to(tl.float32, bitcast=True),
@@ -41,13 +41,13 @@ def from_owners(value: tl.tensor, lane: tl.tensor) -> "tuple[tl.tensor, ...]":
 @triton.jit
 def to_owners(sums: "tuple[tl.tensor, ...]", lane: tl.tensor, team_bits: tl.tensor) -> tl.tensor:
     """Adds each of the four channels' sums over the team. A lane gets that of the channel it owns."""
-    low = tl.where((lane & 1) == 0, _with_neighbour(sums[0], 1), _with_neighbour(sums[1], 1))
-    high = tl.where((lane & 1) == 0, _with_neighbour(sums[2], 1), _with_neighbour(sums[3], 1))
-    total = tl.where((lane & 2) == 0, _with_neighbour(low, 2), _with_neighbour(high, 2))
+    low = tl.where((lane & 1) == 0, with_neighbour(sums[0], 1), with_neighbour(sums[1], 1))
+    high = tl.where((lane & 1) == 0, with_neighbour(sums[2], 1), with_neighbour(sums[3], 1))
+    total = tl.where((lane & 2) == 0, with_neighbour(low, 2), with_neighbour(high, 2))
     for bit in tl.static_range(2, 5):
-        total = tl.where(team_bits > bit, _with_neighbour(total, 1 << bit), total)
+        total = tl.where(team_bits > bit, with_neighbour(total, 1 << bit), total)
     if team_bits > 5:  # a branch, since this step crosses warps
-        total = _with_neighbour(total, 32)
+        total = with_neighbour(total, 32)
     return total
 
 
