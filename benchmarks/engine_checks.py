@@ -7,8 +7,10 @@ and then scores the texts in a prefill. In exact mode, all must have the bits of
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -38,6 +40,8 @@ class Setup:
     drafts: bool = False
     compiles: bool = False
     own_attention: bool = False  # vLLM's
+    experts: int = 0
+    precision: str | None = None
 
     def options(self, attention: str | None) -> Json:
         options: Json = {"max_num_seqs": 16, "kv_cache_memory_bytes": 256 << 20, "block_size": 80}
@@ -56,6 +60,9 @@ class Setup:
 SETUPS = (
     *(Setup(f"{family}-prefixes", family, compiles=True) for family in engines.FAMILIES),
     *(Setup(f"{family}-drafts", family, drafts=True) for family in engines.FAMILIES),
+    Setup("hybrid-experts", "hybrid", compiles=True, experts=6),
+    Setup("mamba2-fp8", "mamba2", precision="fp8"),
+    Setup("hybrid-fp8", "hybrid", compiles=True, experts=6, precision="fp8"),
     Setup("hybrid-own-attention", "hybrid", own_attention=True),
     Setup("hybrid-plain", "hybrid", "plain", own_attention=True),
 )
@@ -108,12 +115,14 @@ class Client:
         return [Text(r.prompt_token_ids, _chosen(r.prompt_token_ids[1:], r.prompt_logprobs[1:])) for r in results]
 
 
-def _random_model(family: str) -> Any:
+def _random_model(setup: Setup) -> Any:
     """Its states decay slowly, so that a wrong one shows. It favours four tokens, so that some drafts are right."""
     import transformers
 
     torch.manual_seed(0)
-    config = engines.describe(family, HIDDEN, 1, LAYERS, VOCABULARY)
+    config = engines.describe(setup.family, HIDDEN, 1, LAYERS, VOCABULARY)
+    if setup.experts:
+        config.num_local_experts, config.num_experts_per_tok = setup.experts, 2
     config.initializer_range = 0.08
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
@@ -121,6 +130,18 @@ def _random_model(family: str) -> Any:
             parameter.uniform_(*limits)
     model.lm_head.weight[4:] *= 0.1
     return model.bfloat16()
+
+
+def _save(k: Any, model: Any, folder: str, setup: Setup) -> None:
+    from safetensors.torch import save_file
+
+    if setup.precision is None:
+        model.save_pretrained(folder)
+        return
+    config, stored = copy.deepcopy(model.config), engines.block_scaled(k, model.to(timing.DEVICE))
+    config.quantization_config = engines.BLOCK_SCALED
+    config.save_pretrained(folder)
+    save_file({name: tensor.contiguous() for name, tensor in stored.items()}, Path(folder, "model.safetensors"))
 
 
 def _in_transformers(k: Any, model: Any, text: Text) -> Text:
@@ -143,12 +164,11 @@ def judge(setup: Setup, texts: list[Text], alone: list[Text], trained: list[Text
 
 
 def check(bundle: Path, setup: Setup, attention: str | None) -> Json:
-    model = _random_model(setup.family)
+    model, k, seeded = _random_model(setup), runner.load(bundle), torch.Generator().manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        _save(k, model, folder, setup)
         client = Client(engines.start(bundle, folder, setup.mode, **setup.options(attention)))
-    k, seeded = runner.load(bundle), torch.Generator().manual_seed(0)
-    k.switch(model.to(timing.DEVICE), exact=True)
+    k.switch(model.to(timing.DEVICE), exact=True, precision=setup.precision)
     prompts = [torch.randint(VOCABULARY, (length,), generator=seeded).tolist() for length in PROMPTS]
     alone = [client.generate([prompt])[0] for prompt in prompts]
     scenarios: dict[str, Callable[[], list[Text]]] = {
@@ -163,8 +183,9 @@ def check(bundle: Path, setup: Setup, attention: str | None) -> Json:
     for name, scenario in scenarios.items():
         try:
             client.llm.reset_prefix_cache()
-            texts = scenario()
+            begun, texts = time.perf_counter(), scenario()
             results[name] = judge(setup, texts, alone, [_in_transformers(k, model, text) for text in texts])
+            results[name]["seconds"] = time.perf_counter() - begun
         except Exception as error:
             traceback.print_exc()
             results[name] = {"passed": False, "error": f"{type(error).__name__}: {error}"}

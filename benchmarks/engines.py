@@ -15,6 +15,7 @@ from . import runner
 
 FAMILIES = ("mamba2", "hybrid")
 HEADDIM, DSTATE, MAX_LENGTH = 64, 128, 4096
+BLOCK_SCALED = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -72,6 +73,14 @@ def describe(family: str, hidden: int, groups: int, layers: int, vocabulary: int
         attention_multiplier=0.125, embedding_multiplier=3.0, residual_multiplier=0.7, logits_scaling=1.5,
         max_position_embeddings=MAX_LENGTH, **shared,
     )  # fmt: skip
+
+
+def block_scaled(k: Any, model: Any) -> dict[str, Any]:
+    """The tensors of the checkpoint that BLOCK_SCALED describes, with the values that precision="fp8" multiplies."""
+    stored = dict(model.state_dict())
+    for name in [name for name in stored if name.endswith(("_proj.weight", "_linear.weight", "_proj"))]:
+        stored[name], stored[f"{name}_scale_inv"] = k.quantize(stored[name], (128, 128))
+    return stored
 
 
 def start(bundle: Path, model: str, mode: str, **options: Any) -> Any:

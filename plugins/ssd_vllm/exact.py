@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import torch
+from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
@@ -16,6 +17,8 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from . import source, support
 from .mixer import Mixer
 from .steps import ExactBackend, ExactStep
+
+logger = init_logger("vllm.ssd_kernels")
 
 
 class ExactMixer(Mixer):
@@ -25,6 +28,8 @@ class ExactMixer(Mixer):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         ExactMixer.drafts = self.num_spec
+        if (name := self.model_config.architecture) not in support.WHOLE_MODELS:
+            logger.warning_once("Only Mamba-2 layers of %s are ours, so its bits differ from transformers'", name)
 
     def get_attn_backend(self) -> type[ExactBackend]:
         """For this layer alone, so that vLLM goes on refusing any other that uses Mamba-2's backend."""

@@ -26,7 +26,7 @@ def register() -> None:
     MambaMixer2.register_oot(exact.ExactMixer if support.is_exact() else PlainMixer)
     if support.is_exact():
         exact.describe_pages()
-        for name in ("Mamba2ForCausalLM", "GraniteMoeHybridForCausalLM"):
+        for name in support.WHOLE_MODELS:
             ModelRegistry.register_model(name, f"{__package__}.models:{name}")
     if not AttentionBackendEnum.CUSTOM.is_overridden():  # by another plug-in
         register_backend(AttentionBackendEnum.CUSTOM, f"{__package__}.attention.Backend")

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from . import source, steps, support
-from .steps import Part
+from .steps import Part, PlainStep
 
 
 class Mixer(MambaMixer2):
@@ -61,16 +61,13 @@ class PlainMixer(Mixer):
         return steps.PlainBackend
 
     def serve(self, step: Any, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
-        for count, part_of, run in (
-            (step.num_decodes, steps.decodes, self.decode),
-            (step.num_prefills, steps.prefills, self.prefill),
-        ):
-            if count:
-                part = part_of(step)
+        step = steps.plain(step)
+        for part, run in ((step.decodes, self.decode), (step.prefills, self.prefill)):
+            if part is not None:
                 run(step, part, xBC[part.tokens], dt[part.tokens], out[part.tokens])
 
-    def decode(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
-        accepted = None if part.cu_seqlens is None else step.num_accepted_tokens[: len(part.slots)]
+    def decode(self, step: PlainStep, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
+        accepted = step.accepted
         x, B, C = self.convolved(xBC, part.slots[:, 0], part, accepted=accepted)
         seed = torch.randint(2**62, (1,), device=x.device) if self.rounds_stochastically else None
         source.load().paged_decode(
@@ -78,13 +75,14 @@ class PlainMixer(Mixer):
             padding_slot=NULL_BLOCK_ID, out=out, **self.scan_options(),
         )  # fmt: skip
 
-    def prefill(self, step: Any, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
-        options = {"has_initial_state": step.has_initial_states_p}
+    def prefill(self, step: PlainStep, part: Part, xBC: torch.Tensor, dt: torch.Tensor, out: torch.Tensor) -> None:
+        options = {"has_initial_state": step.has_initial_state}
         x, B, C = self.convolved(xBC, part.slots, part, **options)
-        if (checkpoints := getattr(step, "checkpoint_meta", None)) is not None:
+        if (checkpoints := step.checkpoints) is not None:
             positions, slots = checkpoints.checkpoint_offsets, checkpoints.state_indices
             options.update(checkpoint_positions=positions, checkpoint_slots=slots)
-            self._keep_inputs(xBC, step.query_start_loc_p[:-1] + positions, slots)
+            assert part.cu_seqlens is not None
+            self._keep_inputs(xBC, part.cu_seqlens[:-1] + positions, slots)
         source.load().paged_prefill(
             self.kv_cache[1], x, dt, self.A, B, C, part.slots, part.cu_seqlens, padding_slot=NULL_BLOCK_ID, out=out,
             **options, **self.scan_options(),

@@ -6,6 +6,7 @@ vLLM's own batch-invariant projections and norms would keep a request's bits too
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm.model_executor.models import granitemoehybrid, mamba2
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from . import source, support
+from . import Unsupported, experts, fp8, source, support
 from .exact import ExactMixer
 
 logger = init_logger("vllm.ssd_kernels")
@@ -26,14 +27,41 @@ k = source.load()
 
 class Mamba2ForCausalLM(mamba2.Mamba2ForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        if vllm_config.quant_config is not None:
+            fp8.take_over(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         _take_over(self, vllm_config)
 
 
 class GraniteMoeHybridForCausalLM(granitemoehybrid.GraniteMoeHybridForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if vllm_config.quant_config is not None:
+            fp8.take_over(vllm_config)
+        has_own_experts, stock = _has_own_experts(vllm_config), granitemoehybrid.GraniteMoeMoE
+        granitemoehybrid.GraniteMoeMoE = experts.Experts if has_own_experts else stock  # which has no plug-in point
+        try:
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        finally:
+            granitemoehybrid.GraniteMoeMoE = stock
+        self.has_own_experts = has_own_experts
         _take_over(self, vllm_config)
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Any:
+        return super().load_weights(experts.renamed(weights) if self.has_own_experts else weights)
+
+
+def _has_own_attention(config: Any) -> bool:
+    return config.attention_config.backend is not None and config.attention_config.backend.name == "CUSTOM"
+
+
+def _has_own_experts(config: Any) -> bool:
+    """vLLM's are kept where nothing needs ours, since only they can be cut across ranks or take adapters."""
+    if not getattr(config.model_config.hf_config, "num_local_experts", 0):
+        return False
+    can_serve = config.parallel_config.world_size_across_dp == 1 and config.lora_config is None
+    if config.quant_config is not None and not can_serve:
+        raise Unsupported("exact mode serves the experts of an FP8 model only on one rank, and without LoRA")
+    return can_serve and (config.quant_config is not None or _has_own_attention(config))
 
 
 def _project(_: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
@@ -100,14 +128,30 @@ _REPLACEMENTS = {
 }
 
 
+def _ordinary(weight: Any) -> Any:
+    """The bundle plans a product anew in each call with a subclass, such as vLLM's weights. Its loaders need one."""
+    kind, load, traits = type(weight), weight.weight_loader, vars(weight).copy()
+
+    def weight_loader(param: Any, loaded_weight: torch.Tensor, *arguments: Any, **options: Any) -> None:
+        lent = param.data.as_subclass(kind)
+        vars(lent).update(traits)
+        load(lent, loaded_weight, *arguments, **options)
+
+    made: Any = torch.nn.Parameter(weight.data, requires_grad=False)
+    made.weight_loader = weight_loader
+    return made
+
+
 def _take_over(model: torch.nn.Module, config: Any) -> None:
     hf = config.model_config.hf_config
+    module: Any
     for module in model.modules():
-        part: Any
         for part in (module, getattr(module, "quant_method", None)):
             if type(part) in _REPLACEMENTS:
                 part.__class__ = _REPLACEMENTS[type(part)]
-        if isinstance(module, _Norm):
+        if isinstance(getattr(module, "quant_method", None), _Linear) and module.weight.dim() == 2:
+            module.weight = _ordinary(module.weight)
+        elif isinstance(module, _Norm):
             module.residual_in_fp32 = getattr(hf, "residual_in_fp32", False)
         elif isinstance(module, ExactMixer):
             module.dt_limit = tuple(getattr(hf, "time_step_limit", None) or module.dt_limit)
@@ -117,13 +161,12 @@ def _take_over(model: torch.nn.Module, config: Any) -> None:
 
 
 def _differences(config: Any) -> dict[str, Any]:
-    hf, backend = config.model_config.hf_config, config.attention_config.backend
-    is_hybrid = hf.model_type != "mamba2"
+    hf = config.model_config.hf_config
     return {
-        "attention needs --attention-backend CUSTOM": is_hybrid and (backend is None or backend.name != "CUSTOM"),
-        "the experts are vLLM's": getattr(hf, "num_local_experts", 0),
+        "attention needs --attention-backend CUSTOM": hf.model_type != "mamba2" and not _has_own_attention(config),
+        "the experts are vLLM's": getattr(hf, "num_local_experts", 0) and not _has_own_experts(config),
         "the rotary embedding is vLLM's": getattr(hf, "position_embedding_type", None) == "rope",
-        "the model is quantized": config.quant_config is not None,
+        "the adapters are vLLM's": config.lora_config is not None,
         "the model is cut across ranks": config.parallel_config.world_size > 1,
     }
 

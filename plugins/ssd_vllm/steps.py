@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionBackend, Mamba2AttentionMetadataBuilder
-from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadata, BaseMambaAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from . import support
@@ -21,16 +20,31 @@ class Part(NamedTuple):
     cu_seqlens: torch.Tensor | None
 
 
-def decodes(step: Any) -> Part:
-    """In a CUDA graph, these are views of buffers that vLLM fills before each replay."""
-    offsets = step.query_start_loc_d
-    count = step.num_decode_tokens if offsets is None else offsets.shape[0] - 1
-    return Part(slice(0, step.num_decode_tokens), step.state_indices_tensor_d[:count], offsets)
+class PlainStep(NamedTuple):
+    """In a CUDA graph, the decodes' tensors are views of buffers that are filled before each replay."""
+
+    decodes: Part | None
+    prefills: Part | None
+    has_initial_state: torch.Tensor | None = None  # of each prefill
+    accepted: torch.Tensor | None = None  # of each decode's last drafts
+    checkpoints: Any = None
 
 
-def prefills(step: Any) -> Part:
-    tokens = slice(step.num_decode_tokens, step.num_decode_tokens + step.num_prefill_tokens)
-    return Part(tokens, step.state_indices_tensor_p, step.query_start_loc_p)
+def plain(step: Any) -> PlainStep:
+    """From what either release's builder gave."""
+    if isinstance(step, _OldStep):
+        return step.parts
+    decodes = prefills = accepted = None
+    offsets, tokens = step.query_start_loc_d, step.num_decode_tokens
+    if step.num_decodes:
+        count = tokens if offsets is None else offsets.shape[0] - 1
+        decodes = Part(slice(0, tokens), step.state_indices_tensor_d[:count], offsets)
+        accepted = None if offsets is None else step.num_accepted_tokens[:count]
+    if step.num_prefills:
+        prefills = Part(
+            slice(tokens, tokens + step.num_prefill_tokens), step.state_indices_tensor_p, step.query_start_loc_p
+        )
+    return PlainStep(decodes, prefills, step.has_initial_states_p, accepted, step.checkpoint_meta)
 
 
 class PlainBuilder(Mamba2AttentionMetadataBuilder):
@@ -42,36 +56,56 @@ class PlainBuilder(Mamba2AttentionMetadataBuilder):
         return None, None, None, None
 
 
-class OldPlainBuilder(BaseMambaAttentionMetadataBuilder):
-    """The same for vLLM 0.26, where all that Mamba-2 adds to this base is those tables, and a wait for the GPU.
+class _OldStep(NamedTuple):
+    parts: PlainStep
+    seq_lens: torch.Tensor
+    fresh_rows: list[int]  # decodes that have no state yet
 
-    That release picks a CUDA graph by a step's shape alone, but fills the graph's slots only if no request is a
-    prefill. So where each has one token, a prompt of one token becomes a decode from a cleared state.
+
+class OldPlainBuilder(Mamba2AttentionMetadataBuilder):
+    """For vLLM 0.26, whose own builder takes dozens of small operations a step, and waits for the GPU in a prefill.
+
+    That release picks a CUDA graph by a step's shape alone. So where each request has one token, all are decodes, and
+    a prompt of one token starts from a cleared state. There are no drafts.
     """
 
-    @dataclass
-    class metadata_cls(BaseMambaAttentionMetadata):
-        fresh_rows: tuple[int, ...] = ()
-
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False, **_: Any) -> Any:
-        step, fresh = common_attn_metadata, []
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False, **_: Any) -> _OldStep:
+        step, count = common_attn_metadata, common_attn_metadata.num_reqs
+        is_fresh = step.is_prefilling.numpy()[:count] & (step.seq_lens_cpu_upper_bound.numpy()[:count] == 1)
+        table = step.block_table_tensor
         if step.max_query_len == 1:
-            fresh = (step.is_prefilling & (step.seq_lens_cpu_upper_bound == 1)).nonzero()[:, 0].tolist()
-        if not fresh:
-            return self._compute_common_metadata(step)
-        described = self._compute_common_metadata(step.replace(is_prefilling=torch.zeros_like(step.is_prefilling)))
-        return self._cleared(replace(described, fresh_rows=tuple(fresh)))
+            parts, fresh = PlainStep(Part(slice(0, count), table, None), None), is_fresh.nonzero()[0].tolist()
+            return self.update_block_table(_OldStep(parts, step.seq_lens, fresh), table, None)
+        starts = step.query_start_loc_cpu.numpy()[: count + 1]
+        first = int((is_fresh | (numpy.diff(starts) != 1)).argmax())  # the first prefill, and the tokens before it
+        offsets = step.query_start_loc[first : count + 1]
+        offsets = offsets - first if first else offsets
+        decodes = Part(slice(0, first), table, None) if first else None
+        prefills = Part(slice(first, int(starts[-1])), table, offsets)
+        parts = PlainStep(decodes, prefills, step.seq_lens[first:count] > offsets.diff())
+        return self.update_block_table(_OldStep(parts, step.seq_lens, []), table, None)
 
-    def update_block_table(self, *arguments: Any) -> Any:
-        return self._cleared(super().update_block_table(*arguments))
+    def update_block_table(self, metadata: _OldStep, blk_table: torch.Tensor, slot_mapping: Any) -> _OldStep:
+        """The same step, with the slots of this builder's layers."""
+        parts, mode = metadata.parts, self.vllm_config.cache_config.mamba_cache_mode
+        pages = mamba_get_block_table_tensor(blk_table, metadata.seq_lens, self.kv_cache_spec, mode)
+        decodes, prefills = parts.decodes, parts.prefills
+        first = 0 if decodes is None else decodes.tokens.stop
+        if decodes is not None:
+            slots = pages[:first, :1]
+            if prefills is None and first <= self.decode_cudagraph_max_bs:
+                slots = self.state_indices_tensor_d[:first].copy_(slots)
+            decodes = decodes._replace(slots=slots)
+            if metadata.fresh_rows:
+                self._clear(slots[metadata.fresh_rows, 0])
+        if prefills is not None:
+            prefills = prefills._replace(slots=pages[first:, 0])
+        return metadata._replace(parts=parts._replace(decodes=decodes, prefills=prefills))
 
-    def _cleared(self, described: Any) -> Any:
-        if described.fresh_rows:
-            slots = described.state_indices_tensor_d[list(described.fresh_rows), 0]
-            for name in self.layer_names:
-                for state in self.compilation_config.static_forward_context[name].kv_cache:
-                    state[slots] = 0
-        return described
+    def _clear(self, slots: torch.Tensor) -> None:
+        for name in self.layer_names:
+            for state in self.compilation_config.static_forward_context[name].kv_cache:
+                state[slots] = 0
 
 
 class ExactStep(NamedTuple):

@@ -12,6 +12,7 @@ from vllm import envs
 from . import Unsupported
 
 RELEASES = ("0.26", "0.36")
+WHOLE_MODELS = ("Mamba2ForCausalLM", "GraniteMoeHybridForCausalLM")  # which models.py has
 MAX_DSTATE, MAX_CONV_WIDTH, MAX_DRAFTS = 256, 8, 64
 
 _STATE_DTYPES = ("auto", "float32", "bfloat16", "float16")

@@ -1,6 +1,7 @@
 """What the tests run inside a host. Each function takes its place: the rank, the number of ranks, and a folder."""
 
 import random
+import sys
 from unittest import mock
 
 import torch
@@ -10,7 +11,7 @@ from ssd_qualify import bundle
 
 from . import engine
 from .engine import BLOCK, DSTATE, HEADDIM, HEADS, HIDDEN, WIDTH, Engine, build, configure
-from .whole import logprobs  # noqa: F401
+from .whole import logprobs, refusal  # noqa: F401
 
 INNER = HEADS * HEADDIM
 
@@ -116,10 +117,11 @@ def first_token(place):
     served, text = Engine(configure(place), weights), torch.randn(1, HIDDEN).bfloat16()
     one = torch.ones(1, dtype=torch.int32)
     step = served.builder.build(0, engine.describe(one, one, 3 * one[None], one.bool(), 1))
-    for each in (step, served.builder.update_block_table(step, 7 * one[None], None)):
+    for table in (None, 7 * one[None]):
+        each = step if table is None else served.builder.update_block_table(step, table, None)
         with engine.set_forward_context({engine.NAME: each}, served.config):
             out, expected = served.mixer(text), _in_float64(weights, 2, text)
-        decodes.append(each.num_decodes)
+        decodes.append(sys.modules["ssd_vllm.steps"].plain(each).decodes is not None)
         errors.append((out - expected).norm() / expected.norm())
     return decodes, torch.stack(errors).max().item()
 
@@ -141,8 +143,8 @@ def start(place, version=None, **options):
     try:
         mixer = build(configure(place, **options))
         mixer.get_attn_backend()
-    except RuntimeError as refusal:
-        return str(refusal)
+    except RuntimeError as refused:
+        return str(refused)
     return type(mixer).__module__, type(mixer.norm).__module__
 
 

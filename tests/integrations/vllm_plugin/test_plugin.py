@@ -91,10 +91,47 @@ def test_the_layer_compiles_as_one_graph(host, plain, ranks):
     assert host.run("compiled", plain, ranks)
 
 
-@pytest.mark.parametrize("family", ("mamba2", "granitemoehybrid"))
-def test_a_whole_exact_model_has_the_log_probabilities_of_transformers(host, plain, family):
-    ours, theirs = host.run("logprobs", {**plain, **EXACT}, family=family)
+EXPERTS = {"family": "granitemoehybrid", "num_local_experts": 5, "num_experts_per_tok": 2}
+MODELS = {
+    "mamba2": {"family": "mamba2"},
+    "hybrid": {"family": "granitemoehybrid"},
+    "experts": EXPERTS,
+    "mamba2_in_fp8": {"family": "mamba2", "quantization": {}, "hidden_size": 144, "head_dim": 144},
+    "experts_in_fp8": {**EXPERTS, "quantization": {"modules_to_not_convert": ["lm_head"]}, "hidden_size": 128},
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_whole_exact_model_has_the_log_probabilities_of_transformers(host, plain, model):
+    ours, theirs = host.run("logprobs", {**plain, **EXACT}, **MODELS[model])
     assert len(set(theirs)) > 100 and ours == theirs
+
+
+def test_a_whole_exact_model_loads_its_weights_on_two_ranks(host, plain):
+    ours, theirs = host.run("logprobs", {**plain, **EXACT}, 2, family="granitemoehybrid")
+    assert sum(abs(each - other) for each, other in zip(ours, theirs, strict=True)) / len(ours) < BOUND / 10
+
+
+@pytest.mark.parametrize(("family", "mode"), [("nemotron_h", EXACT), ("falcon_h1", {}), ("zamba2", EXACT)])
+def test_other_families_have_our_layers_among_vllms(host, plain, family, mode):
+    ours, theirs = host.run("logprobs", {**plain, **mode}, family=family)
+    assert sum(abs(each - other) for each, other in zip(ours, theirs, strict=True)) / len(ours) < BOUND
+
+
+QUANTIZED = {
+    "weight_block_size is None": {"quantization": {"weight_block_size": None}},
+    r"weight_block_size is \[64, 64\]": {"quantization": {"weight_block_size": [64, 64]}},
+    "its method is auto_awq": {"quantization": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": 1}},
+    "would cut its blocks": {"quantization": {}, "ranks": 2},
+    "in_proj is stored as .* of torch.bfloat16": {"quantization": {}, "stored_in_fp8": False},
+    "qkv_proj joins": {"quantization": {}, "family": "granitemoehybrid"},
+}
+
+
+def test_exact_mode_refuses_the_quantized_models_that_it_cannot_serve(host, plain):
+    for reason, options in QUANTIZED.items():
+        refusal = host.run("refusal", {**plain, **EXACT}, **{"family": "mamba2", **options})
+        assert re.search(f"SSD_KERNELS_BUNDLE.*{reason}", str(refusal))
 
 
 def test_without_the_variable_vllm_is_as_it_was(host):

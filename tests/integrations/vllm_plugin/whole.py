@@ -1,5 +1,6 @@
 """A whole model of vLLM's, fed in chunks and then token by token, beside one pass of the same in transformers."""
 
+import functools
 import importlib
 import itertools
 import json
@@ -7,6 +8,7 @@ import sys
 
 import torch
 
+from benchmarks import engines
 from tests.support.transformers_models import VOCABULARY, small_model
 
 from . import engine
@@ -37,19 +39,50 @@ def _builders(config):
         yield name, layer.get_attn_backend().get_builder_cls()(spec, [name], config, torch.device("cpu"))
 
 
-def logprobs(place, family):
-    """Of two texts' tokens, from vLLM and from transformers."""
-    trained = small_model(family, torch.device("cpu"), **_SETTINGS[family]).bfloat16()
+def _by_expert(k, x, weights, counts, op):
+    return torch.cat([k.linear(rows, weight) for rows, weight in zip(x.split(counts.tolist()), weights, strict=True)])
+
+
+def _built(place, family, quantization=None, stored_in_fp8=True, **changes):
+    """The bundle, vLLM's configuration and model, and the model in transformers whose weights it has."""
+    trained = small_model(family, torch.device("cpu"), **_SETTINGS.get(family, {}), **changes).bfloat16()
     described = {**json.loads(trained.config.to_json_string(use_diff=False)), "architectures": [type(trained).__name__]}
+    if quantization is not None:
+        described["quantization_config"] = {**engines.BLOCK_SCALED, **quantization}
     config = engine.configure(place, model={**described, "max_position_embeddings": 512}, block_size=_PAGE)
     config.attention_config.backend = importlib.import_module(
         "vllm.v1.attention.backends.registry"
     ).AttentionBackendEnum.CUSTOM
-    k, texts = sys.modules["ssd_vllm.source"].load(), torch.randint(VOCABULARY, (2, _LENGTH + 1))
-    k.linear = k.integrations.exact.modules.project  # the same on a GPU. A CPU's BLAS would let the batch change bits.
+    k = sys.modules["ssd_vllm.source"].load()
+    # These are the same on a GPU. A CPU's BLAS would let the batch change bits.
+    linear, project, k.grouped_gemm = k.linear, k.integrations.exact.modules.project, functools.partial(_by_expert, k)
+    k.linear = lambda *given, **fp8: linear(*given, **fp8) if fp8 else project(*given)
+    stored = engines.block_scaled(k, trained) if quantization is not None and stored_in_fp8 else trained.state_dict()
     with configs.set_current_vllm_config(config), engine.set_default_torch_dtype(torch.bfloat16):
         model = ModelRegistry.models[type(trained).__name__].load_model_cls()(vllm_config=config)
-        model.load_weights(trained.state_dict().items())
+        model.load_weights((_on_disk(name), tensor) for name, tensor in stored.items())
+    return k, config, model, trained
+
+
+def _on_disk(name):
+    name = name.replace("experts.gate_up_proj", "input_linear.weight").replace("router.", "router.layer.")
+    return name.replace("experts.down_proj", "output_linear.weight")
+
+
+def refusal(place, **options):
+    try:
+        _built(place, **options)
+    except RuntimeError as refused:
+        return str(refused)
+
+
+def logprobs(place, family, **options):
+    """Of two texts' tokens, from vLLM and from transformers."""
+    k, config, model, trained = _built(place, family, **options)
+    kinds = {type(weight) for weight in model.parameters() if weight.dim() == 2}
+    assert family not in _SETTINGS or kinds == {torch.nn.Parameter}, "a subclass would bypass the plan cache"
+    texts = torch.randint(VOCABULARY, (2, _LENGTH + 1))
+    with configs.set_current_vllm_config(config):
         builders = dict(_builders(config))
 
     ours, pages = torch.empty(2, _LENGTH), torch.arange(1, 11, dtype=torch.int32).view(2, 5)
@@ -62,8 +95,12 @@ def logprobs(place, family):
         places = dict.fromkeys(builders, pages[owners, positions // _PAGE].long() * _PAGE + positions % _PAGE)
         with torch.inference_mode(), engine.set_forward_context(steps, config, slot_mapping=places):
             logits = model.compute_logits(model(texts[owners, positions], positions))
-            score = sys.modules["vllm.v1.worker.gpu.sample.logprob"].compute_token_logprobs
-            ours[owners, positions] = score(logits, texts[owners, positions + 1][:, None])[:, 0]
-    k.switch(trained, exact=True)
+            tokens = texts[owners, positions + 1]
+            if family in _SETTINGS:
+                score = sys.modules["vllm.v1.worker.gpu.sample.logprob"].compute_token_logprobs
+                ours[owners, positions] = score(logits, tokens[:, None])[:, 0]
+            else:  # whose sampler stays vLLM's Triton kernel
+                ours[owners, positions] = k.token_logprobs(logits, tokens)
+    k.switch(trained, exact=True, precision=None if config.quant_config is None else "fp8")
     theirs = k.token_logprobs(trained(texts[:, :-1], use_cache=False).logits, texts[:, 1:])
     return ours.flatten().tolist(), theirs.flatten().tolist()
