@@ -1,12 +1,15 @@
 """Times the real vLLM engine by the wall clock: stock, with the plug-in, and in exact mode.
 
 The models have random weights, a width of 2,048, and 64 heads of 64 × 128 in 8 groups. vLLM compiles them and captures
-CUDA graphs as it does by default. A family's three engines start together, and then take turns.
+CUDA graphs as it does by default. A family's three engines start together, and then take turns at each load.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
+import itertools
+import random
 import statistics
 import tempfile
 import time
@@ -21,15 +24,15 @@ from . import engines, runner
 from .runner import Json
 
 MODES = ("stock", "plain", "exact")
-HIDDEN, GROUPS, VOCABULARY, BATCH, ROUNDS = 2048, 8, 50288, 64, 3
-# Requests, each one's tokens of prompt and of output, and how often a round repeats that.
+HIDDEN, GROUPS, VOCABULARY, BATCH = 2048, 8, 50288, 64
+# The lengths of the prompts, each one's tokens of output, and how often a round repeats that.
 LOADS = {
-    "decode-heavy": (BATCH, 64, 256, 1),
-    "prefill-heavy": (BATCH, 2048, 4, 1),
-    "one request": (1, 64, 128, 1),
-    "first token": (1, 2048, 1, 5),
+    "decode-heavy": ([16] * BATCH, 96, 1),
+    "prefill-heavy": ([1058 + 132 * at for at in range(16)], 4, 1),
+    "one request": ([16], 64, 1),
+    "first token": ([2048], 1, 3),
 }
-_PAGE_BYTES = {"stock": 5 << 18, "plain": 5 << 18, "exact": 4 << 20}  # a little more than a layer's page
+_PAGE_BYTES = {"stock": 9 << 17, "plain": 9 << 17, "exact": 4 << 20}  # a little more than a layer's page
 _started: list[Any] = []  # a worker's engine
 
 
@@ -40,7 +43,7 @@ class Model:
 
 
 def start(bundle: Path, model: Model, mode: str, attention: str | None) -> Json:
-    pages = (BATCH + 2) * model.layers * (5 if model.name == "hybrid" else 4) // 4  # keys take several
+    pages = (BATCH + 2) * model.layers
     with tempfile.TemporaryDirectory() as folder:
         engines.describe(model.name, HIDDEN, GROUPS, model.layers, VOCABULARY).save_pretrained(folder)
         llm = engines.start(
@@ -50,47 +53,46 @@ def start(bundle: Path, model: Model, mode: str, attention: str | None) -> Json:
             compilation_config={"cudagraph_capture_sizes": [1, 8, 32, BATCH]},
         )  # fmt: skip
     _started.append(llm)
-    return one_round()  # in which kernels are compiled and tuned
+    for load in LOADS:  # in which kernels are compiled and tuned
+        serve(load, -1)
+    return {}
 
 
-def one_round() -> Json:
-    """The seconds of each load."""
-    seeded, seconds = torch.Generator().manual_seed(0), {}
-    for name, (requests, prompt, output, repeats) in LOADS.items():
-        tokens = torch.randint(VOCABULARY, (requests, prompt), generator=seeded).tolist()
-        prompts, times = [{"prompt_token_ids": each} for each in tokens], []
-        for _ in range(repeats):
-            begun = time.perf_counter()
-            _started[0].generate(prompts, engines.greedy(output), use_tqdm=False)
-            times.append(time.perf_counter() - begun)
-        seconds[name] = statistics.median(times)
-    return seconds
+def serve(load: str, turn: int) -> Json:
+    """Each turn orders the prompts anew, so that its steps have shapes which no cache has seen."""
+    (lengths, output, repeats), times = LOADS[load], []
+    lengths, seeded = random.Random(turn).sample(lengths, len(lengths)), torch.Generator().manual_seed(turn)
+    prompts = [{"prompt_token_ids": torch.randint(VOCABULARY, (each,), generator=seeded).tolist()} for each in lengths]
+    for _ in range(repeats):
+        begun = time.perf_counter()
+        _started[0].generate(prompts, engines.greedy(output), use_tqdm=False)
+        times.append(time.perf_counter() - begun)
+    return {"seconds": statistics.median(times)}
 
 
-def measure(bundle: Path, model: Model, attention: str | None, timeout: float) -> Json:
-    """An engine that fails is left out."""
+def take_turns(workers: dict[str, runner.Worker], rounds: int) -> Json:
+    seconds: Json = {mode: {load: [] for load in LOADS} for mode in MODES}
+    for turn, load in itertools.product(range(rounds), LOADS):
+        for mode in MODES[:: -1 if turn % 2 else 1]:
+            if "error" in (result := workers[mode].run(serve, load, turn)):
+                return {"seconds": seconds, "error": {mode: result["error"]}}
+            seconds[mode][load].append(result["seconds"])
+    return {"seconds": seconds}
+
+
+def measure(model: Model, given: argparse.Namespace) -> Json:
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(MODES)) as pool:
-        workers = {mode: stack.enter_context(contextlib.closing(engines.new_worker(timeout))) for mode in MODES}
-        firsts = pool.map(lambda mode: workers[mode].run(start, bundle, model, mode, attention), MODES)
-        rounds = {mode: [first] for mode, first in zip(MODES, firsts, strict=True)}
-        for turn in range(ROUNDS):
-            for mode in MODES[:: -1 if turn % 2 else 1]:
-                if "error" not in rounds[mode][-1]:
-                    rounds[mode].append(workers[mode].run(one_round))
-    errors = {mode: found[-1]["error"] for mode, found in rounds.items() if "error" in found[-1]}
-    seconds = {
-        mode: {load: [each[load] for each in found[1:]] for load in LOADS}
-        for mode, found in rounds.items()
-        if mode not in errors
-    }
-    return {"seconds": seconds, **({"error": errors} if errors else {})}
+        workers = {mode: stack.enter_context(contextlib.closing(engines.new_worker(given.timeout))) for mode in MODES}
+        firsts = pool.map(lambda mode: workers[mode].run(start, given.bundle, model, mode, given.attention), MODES)
+        errors = {mode: first["error"] for mode, first in zip(MODES, firsts, strict=True) if "error" in first}
+        return {"error": errors} if errors else take_turns(workers, given.rounds)
 
 
 def _table(row: Json) -> str:
     lines = ["".join(f"{mode:>22}" for mode in MODES)]
-    for load, (requests, prompt, output, _) in LOADS.items():
+    for load, (lengths, output, _) in LOADS.items():
         times = [statistics.median(row["seconds"][mode][load]) for mode in MODES]
-        unit, tokens = "ms" if output == 1 else "tokens/s", requests * max(prompt, output)
+        unit, tokens = "ms" if output == 1 else "tokens/s", sum(max(each, output) for each in lengths)
         cells = (f"{1e3 * each if output == 1 else tokens / each:14.1f} ({times[0] / each:.2f}×)" for each in times)
         lines.append(f"  {f'{load}, {unit}':<24}" + "".join(cells))
     return "\n".join(lines)
@@ -99,14 +101,15 @@ def _table(row: Json) -> str:
 def main() -> int:
     options = engines.parser(__doc__, "engine")
     options.add_argument("--layers", type=int, default=48, help="of each model. The three engines take 0.8 GB for each")
+    options.add_argument("--rounds", type=int, default=5, help="whose median is shown")
     given = options.parse_args()
-    if given.layers < 4:
-        options.error("--layers must be at least 4")
+    if given.layers < 4 or given.rounds < 1:
+        options.error("--layers must be at least 4, and --rounds at least 1")
     known = [Model(family, given.layers) for family in engines.FAMILIES]
     models, report = runner.choose(known, known, given.only), runner.Report(given)
     report.data["versions"]["vllm"] = engines.prepare()
     for model in models:
-        report.add(model, measure(given.bundle, model, given.attention, given.timeout), _table)
+        report.add(model, measure(model, given), _table)
     return int(report.failures > 0)
 
 

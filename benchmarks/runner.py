@@ -145,7 +145,7 @@ class Report:
             "device": torch.cuda.get_device_name(),
             "bundle": json.loads((variant / "metadata.json").read_bytes())["id"],
             "python": platform.python_version(),
-            "versions": {name: _version(name) for name in ("torch", "triton", "mamba_ssm", "causal_conv1d")},
+            "versions": {name: version(name) for name in ("torch", "triton", "mamba_ssm", "causal_conv1d")},
             "rows": [],
         }
         try:
@@ -168,7 +168,7 @@ class Report:
         staged.replace(self._path)
 
 
-def _version(package: str) -> str | None:
+def version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -1,12 +1,14 @@
-"""Times an engine's kernels for 64 heads of 64 × 128, beside vLLM's own if that imports.
+"""Times an engine's kernels for 64 heads of 64 × 128, beside vLLM's and FlashInfer's where they import.
 
 A decode step's CUDA graph holds many layers, each with states of its own, so that none stays in L2. Times are for one
-layer. The peer of the exact step is ReplaySSM with float32 states, which is not exact.
+layer. The peer of the exact step is ReplaySSM with float32 states, which is not exact. FlashInfer's time is
+that of its fastest algorithm.
 """
 
 from __future__ import annotations
 
 import contextlib
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,8 +26,9 @@ from .workloads import Inputs, Scan
 
 HEADS, HEADDIM, GROUPS, DSTATE, WIDTH = 64, 64, 8, 128, 4
 STATES = {"float32": torch.float32, "bf16": torch.bfloat16}
-PREFILLED = 8192
+PREFILLED, ROUNDS = 8192, 3
 Steps = list[Callable[[], Any]]
+Contenders = dict[str, Steps]  # a peer that is not installed has no steps
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def _check(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
 
 def _check_peer(name: str, steps: Steps, expected: torch.Tensor) -> Steps:
     if steps and not relative_error(steps[0](), expected.double()) < TOLERANCE:
-        raise AssertionError(f"vLLM's {name} does not give what ours does")
+        raise AssertionError(f"{name} does not give what ours does")
     return steps
 
 
@@ -90,19 +93,21 @@ def exact_steps(k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor) -> St
 
 
 def update_steps(
-    k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype, peer: Callable[..., Steps]
-) -> tuple[Steps, Steps]:
-    """Ours and the peer's, as from the two functions below."""
+    k: Any, batch: Batch, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype, peers: dict[str, Any]
+) -> Contenders:
     pools, expanded = _states(batch.layers, batch.size, dtype), update_arguments(inputs)
     token = {**inputs, **{name: inputs[name][:, -1] for name in TOKENS}}
     steps: Steps = [partial(k.paged_decode, pool, **token, slots=slots) for pool in pools]
-    expected = k.selective_state_update(pools[0, 1:].clone(), **expanded)
-    theirs = _check_peer("update", peer(pools.clone(), expanded, slots), expected)
+    first = pools[0].clone()
+    expected, theirs = k.selective_state_update(first[1:].clone(), **expanded), {}
+    for name, peer in peers.items():
+        theirs[name] = _check_peer(f"the update of {name}", peer(pools, expanded, slots), expected)
+        pools[0] = first
     _check("update", steps[0](), expected)
-    return steps, theirs
+    return {"ours": steps, **theirs}
 
 
-def conv_steps(k: Any, batch: Batch, slots: torch.Tensor) -> tuple[Steps, Steps]:
+def conv_steps(k: Any, batch: Batch, slots: torch.Tensor) -> Contenders:
     dim, layers = HEADS * HEADDIM + 2 * GROUPS * DSTATE, 8 * batch.layers
     pools, weights = _zeros(layers, batch.size + 1, WIDTH - 1, dim).normal_().mT, _zeros(layers, dim, WIDTH).normal_()
     x, bias = _zeros(batch.size, dim).normal_(), _zeros(dim).normal_()
@@ -111,34 +116,46 @@ def conv_steps(k: Any, batch: Batch, slots: torch.Tensor) -> tuple[Steps, Steps]
         for pool, weight in zip(pools, weights, strict=True)
     ]
     expected = k.causal_conv1d_update(x, pools[0, 1:].clone(), weights[0], bias, "silu")
-    theirs = _check_peer("convolution", serving_peers.convolutions(pools.clone(), x, weights, bias, slots), expected)
+    theirs = serving_peers.convolutions(pools.clone(), x, weights, bias, slots)
     _check("convolution", steps[0](), expected)
-    return steps, theirs
+    return {"ours": steps, "vllm": _check_peer("vLLM's convolution", theirs, expected)}
 
 
-def prefill_steps(k: Any, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype) -> tuple[Steps, Steps]:
+def prefill_steps(k: Any, inputs: Inputs, slots: torch.Tensor, dtype: torch.dtype) -> Contenders:
     pool, tokens = _states(1, len(slots), dtype)[0], {**inputs, **{name: inputs[name].flatten(0, 1) for name in TOKENS}}
     offsets = torch.nn.functional.pad(slots, (1, 0)) * inputs["x"].shape[1]
     step = partial(k.paged_prefill, pool, **tokens, slots=slots, cu_seqlens=offsets, has_initial_state=slots < 0)
     expected = k.mamba_chunk_scan_combined(**inputs, chunk_size=BLOCK).flatten(0, 1)
     _check("prefill", step(), expected)
-    return [step], _check_peer("prefill", serving_peers.prefill(pool, tokens, slots, offsets), expected)
+    theirs = serving_peers.prefill(pool, tokens, slots, offsets)
+    return {"ours": [step], "vllm": _check_peer("vLLM's prefill", theirs, expected)}
 
 
-def microseconds(steps: Steps) -> float:
-    """Of all the steps, in the mean over the positions of a block."""
-    replay = timing.Replay(lambda: [step() for step in steps][-1])
-    replay()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(BLOCK):
-        replay()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / BLOCK * 1e6
+def microseconds(contenders: Contenders) -> dict[str, float]:
+    """Of all of a contender's steps, in the mean over the positions of a block. The contenders take turns."""
+
+    def run(steps: Steps) -> Any:
+        return [step() for step in steps][-1]
+
+    replays = {name: timing.Replay(partial(run, steps)) for name, steps in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in replays}
+    for turn in range(ROUNDS):
+        for name in list(replays)[:: -1 if turn % 2 else 1]:
+            replays[name]()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BLOCK):
+                replays[name]()
+            torch.cuda.synchronize()
+            times[name].append((time.perf_counter() - start) / BLOCK * 1e6)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
-def _times(pair: tuple[Steps, Steps], layers: int) -> Json:
-    return {name: microseconds(steps) / layers for name, steps in zip(("ours", "vllm"), pair, strict=True) if steps}
+def _times(contenders: Contenders, layers: int) -> Json:
+    found = microseconds({name: steps for name, steps in contenders.items() if steps})
+    times = {name: us / layers for name, us in found.items()}
+    algorithms = [us for name, us in times.items() if name.startswith("flashinfer")]
+    return {**times, "flashinfer": min(algorithms)} if algorithms else times
 
 
 def measure(bundle: Path, workload: Batch | Prefill) -> Json:
@@ -151,24 +168,29 @@ def measure(bundle: Path, workload: Batch | Prefill) -> Json:
     if isinstance(workload, Prefill):
         return {"us": {name: _times(prefill_steps(k, inputs, slots, dtype), 1) for name, dtype in STATES.items()}}
     update, layers = partial(update_steps, k, workload, inputs, slots), workload.layers
-    replays = update(torch.float32, serving_peers.replays)[1]
-    times = {"exact": _times((exact_steps(k, workload, inputs, slots), replays), layers)}
-    times.update({name: _times(update(dtype, serving_peers.updates), layers) for name, dtype in STATES.items()})
+    replays = update(torch.float32, {"ReplaySSM": serving_peers.replays})["ReplaySSM"]
+    times = {"exact": _times({"ours": exact_steps(k, workload, inputs, slots), "vllm": replays}, layers)}
+    peers: dict[str, Any] = {"vllm": serving_peers.updates}
+    for algorithm in serving_peers.ALGORITHMS:
+        peers[f"flashinfer {algorithm}"] = partial(serving_peers.flashinfer_updates, algorithm=algorithm)
+    times.update({name: _times(update(dtype, peers), layers) for name, dtype in STATES.items()})
     convolutions = conv_steps(k, workload, slots)
-    return {"us": {**times, "conv": _times(convolutions, len(convolutions[0]))}}
+    return {"us": {**times, "conv": _times(convolutions, len(convolutions["ours"]))}}
 
 
 def describe(row: Json) -> str:
-    cells = (
-        f"{name} {us['ours']:.1f}" + (f" ({us['vllm']:.1f})" if "vllm" in us else "") for name, us in row["us"].items()
-    )
-    return "".join(f"{cell:<24}" for cell in cells)
+    line = ""
+    for name, us in row["us"].items():
+        theirs = ", ".join(f"{us[peer]:.1f}" for peer in ("vllm", "flashinfer") if peer in us)
+        line += f"{name} {us['ours']:.1f}{f' ({theirs})' if theirs else ''}".ljust(30)
+    return line
 
 
 def main() -> int:
     given = runner.parser(__doc__, "serving").parse_args()
     workloads, report = runner.choose(WORKLOADS, WORKLOADS, given.only), runner.Report(given)
-    print("µs a layer, and vLLM's in parentheses", flush=True)
+    report.data["versions"].update({name: runner.version(name) for name in ("vllm", "flashinfer-python")})
+    print("µs a layer, and vLLM's and FlashInfer's in parentheses", flush=True)
     with contextlib.closing(runner.Worker(given.timeout)) as worker:
         for workload in workloads:
             report.add(workload, worker.run(measure, given.bundle, workload), describe)

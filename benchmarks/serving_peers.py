@@ -1,4 +1,4 @@
-"""vLLM's own kernels, with the arguments of the paged functions. Slot 0 is padding."""
+"""vLLM's own kernels and FlashInfer's update, with the arguments of the paged functions. Slot 0 is padding."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from .workloads import Inputs
 
 RING, CHUNK = 16, 256  # ReplaySSM's default, and the chunk size of the released models
+ALGORITHMS = ("simple", "vertical", "horizontal")  # among which FlashInfer's default chooses on Hopper
 Step = Callable[[], Any]
 
 
@@ -33,6 +34,16 @@ def updates(pools: torch.Tensor, token: Inputs, slots: torch.Tensor) -> list[Ste
         return []
     out = torch.empty_like(token["x"])
     return [partial(_filling, out, update, pool, **token, state_batch_indices=slots) for pool in pools]
+
+
+def flashinfer_updates(pools: torch.Tensor, token: Inputs, slots: torch.Tensor, algorithm: str) -> list[Step]:
+    """Its first call for a dtype compiles, with nvcc."""
+    try:
+        update = importlib.import_module("flashinfer.mamba").selective_state_update
+    except ImportError:
+        return []
+    options = {"state_batch_indices": slots, "pad_slot_id": 0, "algorithm": algorithm}
+    return [partial(_filling, torch.empty_like(token["x"]), update, pool, **token, **options) for pool in pools]
 
 
 def replays(pools: torch.Tensor, token: Inputs, slots: torch.Tensor) -> list[Step]:
