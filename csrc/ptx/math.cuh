@@ -23,6 +23,11 @@ DEVICE float reciprocal_fast(float value) {
   return value;
 }
 
+DEVICE float rsqrt_fast(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // The compiler would turn a series of these into a chain of 64-bit additions.
 DEVICE i64 mul_wide(int a, int b) {
   i64 product;

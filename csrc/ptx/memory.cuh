@@ -28,10 +28,15 @@ DEVICE void st_global_v4(void* to, uint4 v) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
-// A store under a predicate, where the compiler would branch.
+// Stores under a predicate, where the compiler would branch.
 DEVICE void st_global_if(float* to, float value, bool condition) {
   asm volatile("{\n.reg .pred p;\nsetp.gt.s32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}"
                ::"l"(to), "f"(value), "r"(int(condition)));
+}
+
+DEVICE void st_global_v2_if(void* to, uint2 v, bool condition) {
+  asm volatile("{\n.reg .pred p;\nsetp.gt.s32 p, %3, 0;\n@p st.global.v2.u32 [%0], {%1, %2};\n}"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(int(condition)));
 }
 
 DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 CPU = torch.device("cpu")
+FORWARD_VECTOR = "cuda" if torch.version.cuda and torch.cuda.is_available() else "vector"
 BACKWARD_VECTOR = "amd" if torch.version.hip and torch.cuda.is_available() else "vector"
 
 
@@ -195,17 +196,6 @@ def test_a_mask_and_a_gradient_in_pieces_give_the_bits_of_the_plain_steps(k, dev
 
 
 @pytest.mark.on_device
-@pytest.mark.parametrize(("dilation", "packed"), [(1, False), (1, True), (2, False)])
-def test_whole_segments_of_plain_tokens_have_the_bits_of_the_other_routes(k, device, dilation, packed):
-    x, weight, bias = draw(device, 1, 8, 67, dtype=torch.bfloat16)
-    labels = torch.arange(67, device=device)[None] // 30 if packed else None
-    arguments = x, weight, bias, labels, torch.randn(1, 8, 3 * dilation).to(x), True, None, "silu"
-    with k.force_route("conv.forward.plain.bf16"):
-        found = k.causal_conv1d_fn(*arguments, dilation=dilation)
-    assert all(map(torch.equal, found, k.causal_conv1d_fn(*arguments, dilation=dilation)))
-
-
-@pytest.mark.on_device
 def test_routes_follow_layout_and_width(k, device):
     x, weight, bias = draw(device, 1, 8, 20, dtype=torch.bfloat16)
     state = torch.zeros(1, 3, 8, dtype=x.dtype, device=device).mT
@@ -216,15 +206,10 @@ def test_routes_follow_layout_and_width(k, device):
     assert routes(k.causal_conv1d_fn, x.contiguous(), weight) == ["forward.strided.bf16"]
     assert routes(k.causal_conv1d_fn, x, weight.repeat(1, 2)) == ["forward.wide"]
     assert routes(k.causal_conv1d_update, x[..., 0], state.float(), weight) == ["update.wide"]
-    assert routes(k.causal_conv1d_update, x, state, weight) == ["update.vector.bf16", "forward.vector.bf16"]
+    assert routes(k.causal_conv1d_update, x, state, weight) == ["update.vector.bf16", f"forward.{FORWARD_VECTOR}.bf16"]
     assert not state.any()
-    large, taps = x.new_empty(1, 4096, 2048).mT, weight.repeat(256, 1)
-    for activation, form in (("silu", "plain"), (None, "vector")):
-        assert routes(k.causal_conv1d_fn, large, taps, None, None, None, False, None, activation) == [
-            f"forward.{form}.bf16"
-        ]
     training = routes(k.causal_conv1d_fn, x, weight, bias.requires_grad_())
-    assert training == ["forward.vector.bf16", f"backward.{BACKWARD_VECTOR}.bf16", "finish"]
+    assert training == [f"forward.{FORWARD_VECTOR}.bf16", f"backward.{BACKWARD_VECTOR}.bf16", "finish"]
 
 
 @pytest.mark.on_device

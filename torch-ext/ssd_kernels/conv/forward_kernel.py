@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..runtime.triton_math import code_at, given, widen
 from . import common_kernels as common
-from .common_kernels import SILU, STATE_DTYPE, X_DTYPE
+from .common_kernels import STATE_DTYPE, X_DTYPE
 
 
 @triton.jit
@@ -17,7 +17,7 @@ def ssd_conv_forward(
     initial: tl.tensor, initial_row: tl.tensor, initial_token: tl.tensor, initial_channel: tl.tensor, ages: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, dim: tl.tensor, length: tl.tensor, width: tl.tensor, flags: tl.tensor,
     dilation: tl.tensor, segment: tl.tensor, segments: tl.tensor, first_program: tl.tensor,
-    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, STEPS: tl.constexpr, ADJACENT: tl.constexpr, SEGMENT: tl.constexpr,
+    WIDTH: tl.constexpr, CHANNELS: tl.constexpr, STEPS: tl.constexpr, ADJACENT: tl.constexpr,
 ) -> None:  # fmt: skip
     channels, live, part = common.channels_of(first_program, dim, CHANNELS)
     row, first, left = common.segment_of(part, length, dilation, segment, segments)
@@ -27,12 +27,6 @@ def ssd_conv_forward(
     outputs = common.view(out, code, row * length * pitch, pitch, 1, channels, True)
     state = common.view(initial, state_code, row * initial_row, initial_token, initial_channel, channels, False)
     sources, results = common.every(inputs, first, dilation), common.every(outputs, first, dilation)
-
-    if SEGMENT:  # the `plain` route, whose segments have this length
-        plain = common.plain_tokens(ages, start, count, dilation, width, flags, WIDTH, SEGMENT)
-        if (first >= halo) & (plain == SEGMENT):
-            _plain_segment(sources, results, weight, bias, flags, channels, live, WIDTH, SEGMENT)
-            return
 
     if given(final) & (first < dilation):
         kept = common.final_tokens(ages, row * length, length, halo)
@@ -55,20 +49,3 @@ def ssd_conv_forward(
             window = common.slide(window, widen(values[step]), WIDTH)
             pre = tl.where(present[step] >= 0, common.convolve(window, taps, present[step], dilation, WIDTH), 0.0)
             common.write(targets, step, common.activate(pre, flags), live & (count - turn > step))
-
-
-@triton.jit
-def _plain_segment(
-    sources: "tuple[tl.tensor, ...]", results: "tuple[tl.tensor, ...]", weight: tl.tensor, bias: tl.tensor,
-    flags: tl.tensor, channels: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, SEGMENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Asks for all its tokens at once. So does the segment before it, which makes the halo a hit in the cache."""
-    values = ()
-    for token in tl.static_range(1 - WIDTH, SEGMENT):
-        values = values + (common.read(sources, token, live),)
-    taps, window = common.load_filter(weight, bias, flags, channels, live, WIDTH, WIDTH), ()
-    for lag in tl.static_range(1, WIDTH):
-        window = window + (widen(values[WIDTH - 1 - lag]),)
-    for token in tl.static_range(SEGMENT):
-        window = common.slide(window, widen(values[WIDTH - 1 + token]), WIDTH)
-        common.write(results, token, common.activate(common.convolve_plain(window, taps, WIDTH), SILU), live)

@@ -6,7 +6,7 @@ Where their `mask`, (batch, length), is 0, the output is the constant 0. The tok
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Optional
 
 import torch
@@ -20,19 +20,12 @@ from . import routes
 from .call import Call
 from .routes import BIAS_DTYPE, MAX_SEGMENT, STATE_DTYPE, STEPS, VECTOR, WEIGHT_DTYPE, X_DTYPE
 
-
-def _choose(_: Device, candidates: Sequence[Route], request: Mapping[str, Any]) -> Route:
-    return next(route for route in candidates if "segment" not in route.tile or request["plain"])
-
-
-select = Selector(routes.ROUTES, _choose)
+select = Selector(routes.ROUTES)
 
 # Segments are as long as leaves this many (segment, channel) pairs, which keeps a large GPU's memory busy.
 # Backward, they follow the shape alone, since the weight's gradient is added segment by segment.
 _FORWARD_WALKS, _VECTOR_SEGMENTS, _OTHER_SEGMENTS = 1 << 19, (8, 32), (8, 64)
 _BACKWARD_WALKS, _BACKWARD_SEGMENTS = 5 << 15, (16, MAX_SEGMENT)
-# The `plain` route needs enough segments to fill the GPU, and few of them at the start or the end of a row.
-_PLAIN_ELEMENTS, _PLAIN_LENGTH = 1 << 23, 128
 
 _Optional = Optional[torch.Tensor]
 View = tuple[int, int, int, int]  # an address, and the strides of rows, tokens and channels
@@ -90,13 +83,12 @@ def forward(call: Call, mask: _Optional = None) -> list[torch.Tensor]:
     (batch, length, dim), width, device = x.shape, weight.shape[1], device_of(x.device)
     halo, inputs, filter = (width - 1) * dilation, view(x), Filter(x, length, weight, bias, initial, silu)
     elements, aligned = batch * length * dim, is_aligned(dim, inputs)
-    plain = silu and width == 4 and elements >= _PLAIN_ELEMENTS and length >= _PLAIN_LENGTH * dilation
-    route = select(device, routes.FORWARD, dtype=DTYPE_NAMES[x.dtype], width=width, aligned=aligned, plain=plain)
+    route = select(device, routes.FORWARD, dtype=DTYPE_NAMES[x.dtype], width=width, aligned=aligned)
     out = torch.empty(size=(batch, length, dim), dtype=x.dtype, device=x.device)
     final = torch.empty(size=(batch, halo, dim), dtype=x.dtype, device=x.device) if return_final else None
     ages = _ages(device, seq_idx, mask, halo)
     limits = _VECTOR_SEGMENTS if "aligned" in route.admits else _OTHER_SEGMENTS
-    segment = route.tile.get("segment") or _segment(elements, _FORWARD_WALKS, limits)
+    segment = _segment(elements, _FORWARD_WALKS, limits)
     segments = max(ceil_div(length, segment * dilation), int(return_final))
     values = route.bind(
         filter=filter, x=inputs, out=out, final=final, initial=view(initial), ages=ages,

@@ -6,7 +6,7 @@ Each of the three main kernels comes in three forms, which give the same bits:
     strided   widths to 4, any strides
     wide      any width, strides and dtypes
 
-Forward, `plain` is a vector form that holds a whole segment in registers. It suits long rows at width 4 with silu.
+Forward, NVIDIA's GPUs take the vector form in CUDA C++, as `cuda`.
 Backward, the vector form loads STAGES - 1 turns ahead. They wait in shared memory on NVIDIA's GPUs. On AMD's they wait
 in registers, so those have a route of their own, `amd`, with fewer.
 """
@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..runtime.abi import FIRST_PROGRAM, Arg, args, attributes, flag_layout, items, strided
-from ..runtime.route import DTYPES, Route, TritonSource
+from ..runtime.route import DTYPES, CudaSource, Route, TritonSource
 from ..runtime.targets import AMD, EVERYWHERE, HOPPER, NVIDIA
 
 MAX_WIDTH = 8
@@ -67,7 +67,7 @@ def _arguments(slot: str, dtype: str, vector: int) -> tuple[Arg, ...]:
 
 
 _MAX_REGISTERS = {
-    FORWARD: {"plain": 168, "vector": 96, "strided": 128, "wide": 128},
+    FORWARD: {"vector": 96, "strided": 128, "wide": 128},
     BACKWARD: {"vector": 168, "amd": 168, "strided": 256, "wide": 168},
     UPDATE: {"vector": 72, "strided": 72, "wide": 96},
 }
@@ -78,9 +78,6 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, step
     admits: dict[str, Any] = {"dtype": dtype} if dtype else {}
     channels = 32 * warps * max(vector, 2)
     constants = {"WIDTH": width, "CHANNELS": channels, "STEPS": steps, "ADJACENT": vector > 1}
-    tile = {"tokens": steps, "channels": channels, **({"segment": 16} if name == "plain" else {})}
-    if slot == FORWARD:
-        constants["SEGMENT"] = tile.get("segment", 0)
     if slot == BACKWARD:
         constants["STAGES"] = {"vector": 4, "amd": 2}.get(name, 1)
     return Route(
@@ -90,15 +87,28 @@ def _form(slot: str, name: str, dtype: str | None, width: int, vector: int, step
         source=TritonSource(f"conv.{kernel}_kernel", f"ssd_conv_{kernel}", constants, warps),
         args=(*_arguments(slot, dtype or "i16", vector), FIRST_PROGRAM),
         targets=EVERYWHERE,
-        tile=tile,
+        tile={"tokens": steps, "channels": channels},
         max_registers=_MAX_REGISTERS[slot][name],
+    )
+
+
+def _cuda_forward(dtype: str) -> Route:
+    threads = 64
+    defines = {"BF16": int(dtype == "bf16"), "THREADS": threads, "BLOCKS": 10, "VECTOR": VECTOR, "STEPS": STEPS}
+    defines.update(WEIGHT_DTYPE=WEIGHT_DTYPE, BIAS_DTYPE=BIAS_DTYPE, STATE_DTYPE=STATE_DTYPE, SILU=SILU)
+    return replace(
+        _form(FORWARD, "vector", dtype, 4, VECTOR, STEPS, warps=threads // 32),
+        name=f"conv.forward.cuda.{dtype}",
+        source=CudaSource("conv/sm80/forward.cu", "ssd_conv_forward_cuda", defines, threads),
+        args=_arguments(FORWARD, dtype, VECTOR),
+        targets=NVIDIA,
     )
 
 
 def _forms(slot: str) -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
         if slot == FORWARD:
-            yield _form(slot, "plain", dtype, 4, VECTOR, steps=4)
+            yield _cuda_forward(dtype)
         vector = _form(slot, "vector", dtype, 4, VECTOR, steps=STEPS if slot == UPDATE else 4)
         if slot == BACKWARD:
             yield replace(vector, targets=NVIDIA)
