@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
+import functools
+import importlib.util
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,23 +48,27 @@ def contenders(k: Any, m: int, a: Tensor, a_scale: Tensor, b_scale: Tensor) -> d
     }
 
 
+@functools.cache
+def deep_gemm_module() -> Any:
+    """DeepGEMM's own package, or else the copy in vLLM's wheel. vLLM itself is not imported, and need not work."""
+    if importlib.util.find_spec("deep_gemm") is None and (vllm := importlib.util.find_spec("vllm")):
+        sys.path += [str(Path(folder, "third_party")) for folder in vllm.submodule_search_locations or ()]
+    return importlib.import_module("deep_gemm")
+
+
 def deep_gemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Multiply | str:
-    """Or why it does not run. It compiles its kernels on first use, which needs the CUDA toolkit."""
+    """Or why it does not run. It compiles a kernel for each new shape, which takes nvcc some seconds."""
 
     def multiply(weight: Tensor) -> Tensor:
         out = a.new_empty((len(a), len(b)), dtype=torch.bfloat16)
-        module.fp8_gemm_nt((a, a_scale), (weight, b_scale), out)
+        deep_gemm_module().fp8_gemm_nt((a, a_scale), (weight, b_scale), out)
         return out
 
-    for name in ("deep_gemm", "vllm.third_party.deep_gemm"):
-        try:
-            module = importlib.import_module(name)
-            multiply(b)
-        except (ImportError, OSError, RuntimeError, AssertionError) as error:
-            reason = repr(error)[:200]
-        else:
-            return multiply
-    return reason
+    try:
+        multiply(b)
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:
+        return repr(error)[:300]
+    return multiply
 
 
 def measure(bundle: Path, workload: Gemm) -> runner.Json:

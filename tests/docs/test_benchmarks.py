@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import decode, fp8, gemm, layer, layer_steps, mixer, mixer_steps, model, peer, scan, timing
+from benchmarks import decode, fp8, gemm, layer, layer_steps, mixer, mixer_steps, model, peer, scan, split_k, timing
 from benchmarks.correctness import Sample, exact, relative_error, step, upstream_for
 from benchmarks.runner import Worker, choose, speedups
 from benchmarks.workloads import CORNERS, GEMMS, MODELS, OTHER_GEMMS, PART_SETS, SHAPES, Decode, Gemm, Layer, Part, Scan
@@ -111,6 +111,19 @@ def test_a_layer_is_held_to_float64(cpu, monkeypatch, phase, length):
         assert max(layer.check(workload, call, given, upstream).values()) < 1e-4
     with pytest.raises(AssertionError, match="errors against float64"):
         layer.check(workload, steps[0], {**given, "taps": -given["taps"]}, upstream)
+
+
+def test_a_product_in_pieces_is_the_product(cpu):
+    x, weight = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(split_k.in_pieces(cpu, x[:3], split_k.rows_of(x[:3]), weight), x[:3] @ weight.T)
+
+
+def test_deep_gemm_is_found_in_a_vllm_that_does_not_import(tmp_path, monkeypatch):
+    (tmp_path / "vllm/third_party/deep_gemm").mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").write_text("raise RuntimeError")
+    (tmp_path / "vllm/third_party/deep_gemm/__init__.py").write_text("raise OSError('it has no nvcc')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "it has no nvcc" in fp8.deep_gemm(*[torch.ones(4, 4)] * 4)
 
 
 def test_fp8_is_held_to_float64(cpu, monkeypatch):
