@@ -140,6 +140,17 @@ def test_a_product_that_is_left_to_torch_is_named_in_a_warning(cpu, function, re
     assert not record.served
 
 
+def test_an_fp8_product_keeps_its_bits_and_says_that_nothing_was_folded(cpu):
+    def function(x, w, b, r):
+        return cpu.linear(x, w, b, precision="fp8").relu()
+
+    fusion = cpu.Fusion(then="aot_eager")
+    found, wanted = with_gradients(torch.compile(function, backend=fusion)), with_gradients(function)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    (record,) = fusion.records
+    assert record.served and not record.folded and "FP8" in record.reason
+
+
 STEPS = (
     *(lambda y, b, r: y + b, lambda y, b, r: r + y, lambda y, b, r: y * b, lambda y, b, r: y.mul(-1.5)),
     *(lambda y, b, r: y.relu(), lambda y, b, r: functional.gelu(y), lambda y, b, r: y.clamp(-1, 2)),

@@ -64,7 +64,11 @@ class Fusion:
 def _fuse(module: GraphModule, precision: str) -> Iterator[Record]:
     for node in [node for node in module.graph.nodes if kind_of(node) in PRODUCTS]:
         try:
-            if not is_complete(node):
+            if kind_of(node) == "fp8":
+                yield Record(
+                    node.name, place_of(node), True, (), "an FP8 product has only the epilogue that it is given"
+                )
+            elif not is_complete(node):
                 yield _replace(node, precision)
         except Declined as reason:
             yield Record(node.name, place_of(node), False, (), str(reason))

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
+from ...fp8 import op as fp8
 from ...gemm.op import gemm
 from ...runtime.torch_compat import example_of, unsafe_view
 
@@ -21,6 +22,7 @@ _SPELLINGS: dict[str, tuple[Any, ...]] = {
     "mm": ("input mat2", torch.mm, torch.bmm, "mm", "bmm"),
     "addmm": ("input mat1 mat2", torch.addmm, "addmm"),
     "gemm": (" ".join(each.split()[1] for each in gemm.signature.parameters.split(", ")), gemm.operator),
+    "fp8": ("", fp8.multiply.operator, fp8.project.operator),
     "other product": ("", *_OTHER_PRODUCTS, *(getattr(torch, name) for name in _OTHER_PRODUCTS), "addmm_", "baddbmm_"),
     "add": ("input other", operator.add, operator.iadd, torch.add, "add", "add_"),
     "mul": ("input other", operator.mul, operator.imul, torch.mul, "mul", "mul_"),
@@ -45,7 +47,7 @@ _SPELLINGS: dict[str, tuple[Any, ...]] = {
 }
 _KINDS = {target: kind for kind, (_, *targets) in _SPELLINGS.items() for target in targets}
 _IN_PLACE = operator.iadd, operator.imul, operator.itruediv
-PRODUCTS = "linear", "matmul", "mm", "addmm", "gemm", "other product"
+PRODUCTS = "linear", "matmul", "mm", "addmm", "gemm", "fp8", "other product"
 
 
 class Declined(Exception):
