@@ -78,14 +78,17 @@ def prefill(k: Any, layer: Layer, given: Results, chunk_size: int) -> Step:
 
 
 def in_fp8(k: Any, given: Results) -> SimpleNamespace:
-    """The bundle, with projections that read stored FP8 weights and quantise their inputs on the way."""
+    """The bundle, with projections that read stored FP8 weights. One quantises its input, and the norm the other's."""
     stored = {id(given[name]): k.quantize(given[name], (128, 128)) for name in ("in", "out")}
 
-    def linear(x: Tensor, weight: Tensor) -> Any:
+    def linear(x: Any, weight: Tensor) -> Any:
         values, scales = stored[id(weight)]
-        return k.linear(x, values, precision="fp8", weight_scale=scales)
+        if isinstance(x, Tensor):
+            return k.linear(x, values, precision="fp8", weight_scale=scales)
+        return k.scaled_gemm(x[0], values, x[1], scales).view_as(given["u"])
 
-    return SimpleNamespace(**{name: getattr(k, name) for name in k.__all__} | {"linear": linear})
+    changed = {"linear": linear, "rmsnorm_fn": getattr(k, "quantized_rmsnorm", k.rmsnorm_fn)}
+    return SimpleNamespace(**{name: getattr(k, name) for name in k.__all__} | changed)
 
 
 def decode(k: Any, layer: Layer, given: Results) -> Step:

@@ -201,7 +201,7 @@ FAULTS = (
           "((column + j) >> b_row_shift)", "(j >> b_row_shift)",
           "scaled_gemm.groups", "out is outside its bound"),
     Fault("every scale rounded down to a power of two", "fp8/quantize_kernel.py",
-          "if COLUMNS == _MX_BLOCK:\n        scale = (scale + (_LEAST - 1)) &", "if True:\n        scale = scale &",
+          "if IS_MX:\n        scale = (scale + (_LEAST - 1)) &", "if True:\n        scale = scale &",
           "quantize.rounding", "not correctly rounded"),
     Fault("padding that wraps into the next row", "conv2d/common_kernels.py",
           "within(x + tap[1], width)", "within(x + tap[1], width + 1)",

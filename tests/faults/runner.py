@@ -32,7 +32,7 @@ SLOTS.update(residual_norm="residual_norm.forward", residual_norm_backward="resi
 SLOTS.update(varlen_states="varlen_states.gather")
 SLOTS.update(attention="attention.forward", attention_backward="attention_backward.keys")
 SLOTS.update(rowwise="rowwise.reduction", rowwise_backward="rowwise_backward.combination")
-SLOTS.update(scaled_gemm="scaled_gemm.product", quantize="quantize.blocks")
+SLOTS.update(scaled_gemm="scaled_gemm.product", quantize="quantize.blocks", quantized_rmsnorm="quantized_rmsnorm.rows")
 SLOTS.update(conv2d="conv2d.product", conv2d_backward="conv2d_backward.input")
 SLOTS.update(gemm_backward="gemm_backward.groups")
 SLOTS.update(paged_conv="paged_conv.pieces", paged_decode="paged_decode.pieces", paged_prefill="paged_prefill.move")

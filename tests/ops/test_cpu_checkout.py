@@ -69,7 +69,7 @@ CALLS["varlen_states"] = CALLS["varlen_states_backward"] = lambda k: k.causal_co
     torch.ones(2, 4), torch.tensor([0, 2]), 3
 )
 CALLS.update({name: partial(public, name) for name in ("paged_conv", "paged_decode", "paged_prefill")})
-CALLS.update({name: partial(public, name) for name in ("quantize", "scaled_gemm")})
+CALLS.update({name: partial(public, name) for name in ("quantize", "quantized_rmsnorm", "scaled_gemm")})
 
 
 def a_route_of(k, operation):

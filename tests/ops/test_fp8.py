@@ -109,7 +109,18 @@ def out_may_overlap(k, device):
     assert_same_bits(k.scaled_gemm(a, b, a_scale, b_scale, residual=total[:8], out=total[1:]), wanted)
 
 
-EDGES = {edge.__name__: edge for edge in (stated_results, empty_sides, stored_weights, out_may_overlap)}
+def a_quantised_norm(k, device):
+    """Only the first group size has a kernel of its own, and only on Hopper."""
+    for shape, size, dtype in (((2, 3, 256), 128, torch.bfloat16), ((200,), 50, torch.float16), ((0, 128), None, None)):
+        x, z = (normal(seed, *shape, device=device).to(dtype) for seed in (1, 2))
+        for gate in (z, z.float(), None):
+            given = x, normal(3, shape[-1], device=device), None, gate, 1e-5, size, False
+            found, wanted = k.quantized_rmsnorm(*given), k.quantize(k.rmsnorm_fn(*given).view(-1, shape[-1]))
+            assert [(each.dtype, each.shape) for each in found] == [(each.dtype, each.shape) for each in wanted]
+            assert all(torch.equal(ours.float(), theirs.float()) for ours, theirs in zip(found, wanted, strict=True))
+
+
+EDGES = {e.__name__: e for e in (stated_results, empty_sides, stored_weights, out_may_overlap, a_quantised_norm)}
 
 
 @pytest.mark.parametrize("edge", EDGES)
@@ -130,6 +141,15 @@ def test_autocast_sets_the_result_and_keeps_the_master_weights(cpu):
     wanted = cpu.linear(*leaves[:2], leaves[2].bfloat16().float(), precision="fp8")
     assert_same_bits(found, wanted.bfloat16())
     assert [each.dtype for each in torch.autograd.grad(found.sum(), leaves)] == [torch.float32] * 3
+
+
+def test_a_quantised_norm_compiles_and_refuses_a_gradient(cpu):
+    x, weight = normal(1, 2, 3, 256, device=CPU), normal(2, 256, device=CPU)
+    found = torch.compile(cpu.quantized_rmsnorm, backend="aot_eager", fullgraph=True)(x, weight, None, x)
+    for ours, eager in zip(found, cpu.quantized_rmsnorm(x, weight, None, x), strict=True):
+        assert ours.stride() == eager.stride() and torch.equal(ours.float(), eager.float())
+    with pytest.raises(NotImplementedError, match="quantized_rmsnorm has no gradient"):
+        cpu.quantized_rmsnorm(x, weight.requires_grad_(), None)[1].sum().backward()
 
 
 def test_a_gradient_is_given_or_refused(cpu):
@@ -182,6 +202,8 @@ def test_bad_arguments_are_refused_before_any_launch(k, device):
         r"weight_scale has shape \(4, 2\)": lambda: k.linear(x, b, precision="fp8", weight_scale=a_scale),
         "weight_scale is given": lambda: k.linear(x, b, weight_scale=b_scale),
         r"bias has shape \(256,\)": lambda: k.linear(x, weight, x[0], precision="fp8"),
+        "group_size is 100": lambda: k.quantized_rmsnorm(x, None, None, group_size=100),
+        "precision is 'FP8'.*fp8": lambda: k.linear(x, weight, precision="FP8"),
         "precision is 'fp8'": lambda: k.gemm(x, weight, op="nt", precision="fp8"),
     }
     with k.record_launches() as launches:
@@ -203,24 +225,3 @@ def test_on_hopper_every_m_gets_routes_that_agree(k, driver, block):
             k.scaled_gemm(torch.empty(m, 256, dtype=E4M3), b, torch.empty(m, 2), b_scale)
     assert len({launch.route.split(".")[1] for launch in launches}) == 1
     assert all("hopper" in launch.route for launch in launches)
-
-
-def test_on_hopper_a_thin_last_wave_gets_a_narrower_tile(k, driver):
-    a, b, one = torch.empty(4093, 5120, dtype=E4M3), torch.empty(2560, 5120, dtype=E4M3), torch.ones(())
-    for _ in range(3):  # the last is replayed
-        with k.record_launches() as launches:
-            k.scaled_gemm(a, b, one, one)
-        assert [launch.route.rpartition(".")[2] for launch in launches] == ["128x256", "128x128"]
-
-
-@pytest.mark.on_device
-@pytest.mark.parametrize("dtype", ("bf16", "fp32"))
-def test_two_launches_have_the_bits_of_one(k, device, dtype):
-    spec = {"dtype": dtype, "sums": "fp8", "m": 7, "k": 144, "n": 16, "bias": 1, "beta": 0.5, "residual_op": "mul"}
-    call = product.Scaled.draw(new_trial(k, device), spec)
-    wanted = call.fresh().call()["out"]
-    with pytest.MonkeyPatch.context() as patch, k.record_launches() as launches:
-        for family in k.fp8.product.FAMILIES.values():
-            patch.setattr(family, "leading_rows", lambda *_: 3)
-        assert_same_bits(call.fresh().call()["out"], wanted)
-    assert len(launches) == 2

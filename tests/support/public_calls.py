@@ -73,6 +73,7 @@ def calls(k, device, length=3):
     scaled.update(a_scale=draw(length, 1), b_scale=draw(1, 1))
     return {
         "quantize": (lambda x: k.quantize(x)[1], {"x": draw(length, 8)}),
+        "quantized_rmsnorm": (lambda x: k.quantized_rmsnorm(x, None, None)[1], {"x": draw(length, 8)}),
         "scaled_gemm": (lambda **given: k.scaled_gemm(**given, out_dtype=torch.float32), scaled | epilogue(length, 8)),
         "fp8_linear": (lambda **given: k.linear(**given, precision="fp8"), {"x": draw(1, 2, 8), "weight": draw(8, 8)}),
         "paged_conv": (k.paged_conv, sliding),
@@ -133,5 +134,5 @@ OPERATIONS = (
     "conv2d",
     *("paged_conv", "paged_decode", "paged_prefill", "paged_cache", "sharded_rmsnorm"),
     *("gated_activation", "row_mean", "token_logprobs", "combine_experts"),
-    *("quantize", "scaled_gemm", "fp8_linear"),
+    *("quantize", "quantized_rmsnorm", "scaled_gemm", "fp8_linear"),
 )

@@ -7,7 +7,7 @@ from .conv.varlen_states import causal_conv1d_varlen_states
 from .conv2d.api import conv2d
 from .distributed import context_parallel_scan
 from .explanation import explain
-from .fp8.api import grouped_scaled_gemm, quantize, scaled_gemm
+from .fp8.api import grouped_scaled_gemm, quantize, quantized_rmsnorm, scaled_gemm
 from .gemm.api import batched_gemm, gemm, grouped_gemm, linear
 from .gemm.torch_override import override_torch
 from .inspection import force_route, inspect_route, override_route, routes
@@ -65,6 +65,7 @@ __all__ = [
     "paged_prefill",
     "patch_mamba_ssm",
     "quantize",
+    "quantized_rmsnorm",
     "record_launches",
     "rms_norm_fn",
     "rmsnorm_fn",

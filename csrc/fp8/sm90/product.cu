@@ -1,49 +1,20 @@
 // out = epilogue(Σ over blocks of a_scale·b_scale·(a·bᵀ)) on Hopper, for FP8 a and b. A block is TERMS terms.
 //
 // The kernel is persistent and warp-specialised, and has the scheduler, the stages and the epilogue of
-// gemm/sm90/gemm.cu. One warp fills a ring of stages by TMA, a second adds their scales (scales.cuh), and CONSUMERS
-// threads multiply them (mainloop.cuh). A stage's full barrier completes when TMA and the 32 lanes of the second warp
-// have delivered, and its empty barrier when every consumer warp of the cluster has finished with it.
+// gemm/sm90/gemm.cu. One warp fills a ring of stages (ring.cuh) by TMA, a second adds their scales (scales.cuh), and CONSUMERS
+// threads multiply them (mainloop.cuh, orders.cuh).
 //
 // The thread blocks of a cluster take vertically adjacent tiles. Each loads a share of their rows of b for all.
+#include "fp8/problem.cuh"
 #include "ptx/griddepcontrol.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
-// To the epilogue, the "input" dtype is that of the bias and the result.
 #define INPUT_BYTES 2
 #define A_MN_MAJOR 0
 #define B_MN_MAJOR 0
-using Input = u16;
-DEVICE float widen(Input half) { return unpack(half).x; }
 
-#include "gemm/problem.cuh"
-
-DEVICE void narrow(Run<Input, 2>& pair, const float* values) { (u32&)pair = pack(values[0], values[1]); }
-
-constexpr u32 A_BYTES = TILE_M * 128, K_BLOCK_BYTES = A_BYTES + TILE_N * 128, STAGE_BYTES = K_BLOCKS * K_BLOCK_BYTES;
-
-#include "fp8/sm90/mainloop.cuh"
-
-struct Shared {
-  char stages[STAGES][STAGE_BYTES];
-  char out[CONSUMERS / 32 * OUT_BUFFERS * 16 * 128 + 16];  // an array may not be empty
-  StageScales scales[STAGES];
-  u64 barriers[STAGES][2];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES, "the route declares too little shared memory");
-
-struct Ring {
-  Shared& shared;
-  u32 index = 0, phase = 0;
-
-  DEVICE u32 stage() const { return shared_address(shared.stages) + index * STAGE_BYTES; }
-  DEVICE StageScales& scales() const { return shared.scales[index]; }
-  DEVICE u32 full() const { return shared_address(shared.barriers) + index * 16; }
-  DEVICE u32 empty() const { return full() + 8; }
-  DEVICE void wait_until_empty() const { mbarrier_wait(empty(), phase ^ 1); }  // at once, in the first round
-  DEVICE void advance() { if (++index == STAGES) index = 0, phase ^= 1; }
-};
+#include "fp8/sm90/orders.cuh"
 
 // This thread block's tiles. One at an edge may have no rows, but still loads its share of b for the others.
 struct Schedule {
@@ -75,7 +46,7 @@ DEVICE void load_values(
     const Tile tile = schedule[at];
     const int line = int(tile.column) + share, matrix = b_is_stack ? tile.batch : 0;
     _Pragma("unroll 1") for (int done = 0; done < blocks; done += K_BLOCKS, ring.advance()) {
-      ring.wait_until_empty();
+      ring.wait_until_read(), ring.wait_until_empty();
       if (elect_one_sync()) {
         ring.scales().tile = {int(tile.row), int(tile.column), tile.batch, tile.rows};
         mbarrier_arrive_expect_tx(ring.full(), min(blocks - done, K_BLOCKS) * bytes);
@@ -101,7 +72,7 @@ DEVICE void load_scales(Ring ring, const Schedule& schedule, const Scales& a, co
     ScaleLoader<TILE_M, 1> of_a(a, 0, int(tile.row), tile.rows);
     ScaleLoader<SEGMENTS, SEGMENT> of_b(b, tile.batch, int(tile.column), mode & B_SCALE_LAST ? 0 : tile.columns);
     _Pragma("unroll 1") for (int done = 0; done < blocks; done += SCALED_BLOCKS, ring.advance()) {
-      ring.wait_until_empty();
+      ring.wait_until_read();
       UNROLL for (int block = 0; block < SCALED_BLOCKS; ++block)
         if (block == 0 || done + block < blocks) {
           of_a.load_next(ring.scales().a[block]);
@@ -112,26 +83,6 @@ DEVICE void load_scales(Ring ring, const Schedule& schedule, const Scales& a, co
   });
   cp_async_wait_all();
 }
-
-// Adds up the next tile, and returns where it lies.
-template <int FORMATS>
-DEVICE int4 multiply(ScaledMainloop& mainloop, Ring& ring, int blocks, int row, const Turns& turns) {
-  int4 place;
-  _Pragma("unroll 1") do {
-    const auto acquire = [&] { mbarrier_wait(ring.full(), ring.phase); };
-    mainloop.add<FORMATS>(ring.stage(), ring.scales(), blocks, row, turns, acquire, [&] {
-      if (blocks <= SCALED_BLOCKS) place = ring.scales().tile;
-      __syncwarp();  // every lane has read its scales
-      mbarrier_arrive_warp<CLUSTER, false>(ring.empty());
-    });
-    ring.advance();
-  } while ((blocks -= SCALED_BLOCKS) > 0);
-  return place;
-}
-
-#define SCALE_PARAMETERS(x) const float *x##_scale, i64 x##_scale_step, i64 x##_scale_stride, i64 x##_scale_unit, \
-                            int x##_row_shift, int x##_term_shift
-#define SCALES_OF(x) Scales{x##_scale, x##_scale_step, x##_scale_stride, x##_scale_unit, x##_row_shift}
 
 // k is at least 1.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -150,8 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (OUT_BUFFERS && !(flags & WIDE)) prefetch_tensormap(out_map);
   }
   if (threadIdx.x < STAGES) {
-    mbarrier_init(ring.full() + 16 * threadIdx.x, 1 + 32);
-    mbarrier_init(ring.empty() + 16 * threadIdx.x, CONSUMERS / 32 * CLUSTER);
+    Ring{ring.shared, threadIdx.x}.init_barriers();
     fence_mbarrier_init();
     // A scale for each whole row of b is applied to the finished total, and the stages keep these ones.
     // The host makes such scales contiguous.
@@ -163,6 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   sync_block();
   if (CLUSTER > 1) cluster_sync_relaxed();
   griddepcontrol_wait();  // only the set-up overlaps the kernel before
+  griddepcontrol_launch_dependents();
 
   Problem p{PROBLEM_ARGUMENTS};
   if (mode & WIDE_BIAS) p.alpha = 1.0f;
@@ -179,16 +130,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (CONSUMERS > 128) setmaxnreg_inc<232>();
     const Turns turns{CONSUMERS > 128 ? int(warp / 4) : 0};
     const int row = opaque(16 * warp + lane_index() / 4);
+    const bool is_plain = IS_LARGE && !mode && !(flags & ~STREAMED) && alpha == 1.0f && beta == 0.0f;
     turns.open();
     schedule.for_indices([&](u32) {
-      ScaledMainloop mainloop;
-      const int formats = SEGMENT == 1 ? mode & (A_E5M2 | B_E5M2) : 0;
-      int4 place;
-      if (formats == 0) place = multiply<0>(mainloop, ring, blocks, row, turns);
-      else if (formats == A_E5M2) place = multiply<A_E5M2>(mainloop, ring, blocks, row, turns);
-      else if (formats == B_E5M2) place = multiply<B_E5M2>(mainloop, ring, blocks, row, turns);
-      else place = multiply<A_E5M2 | B_E5M2>(mainloop, ring, blocks, row, turns);
+      ring.wait_until_full();
+      const int4 place = ring.scales().tile;
+      ScaledMainloop mainloop(ring, turns.group, row);
+      add_tile(mainloop, blocks, mode);
       const Tile tile{place.x, place.y, place.z, place.w, at_most(n - place.y, TILE_N)};
+      if (is_plain) return mainloop.store_plainly(p, tile, out_map, shared_address(ring.shared.out), warp);
       if (SEGMENT > 1 && mode & B_SCALE_LAST) {
         const float* const scales = SCALES_OF(b).of(tile.batch, place.y);
         mainloop.by_column(scales, tile.columns, [](float total, float x) { return total * x; });

@@ -3,19 +3,8 @@
 // They come by cp.async, one float at a time, so they may have any strides and a group may start at any row. TMA would
 // need 16-byte alignment. Only the generic proxy touches them, so no proxy fence is needed.
 #pragma once
+#include "fp8/problem.cuh"
 #include "ptx/cp_async.cuh"
-
-// These values must match those of fp8/routes.py.
-enum Mode { A_E5M2 = 1, B_E5M2 = 2, WIDE_BIAS = 4, B_SCALE_LAST = 8 };
-
-// The scale of a matrix's row r and block j is start[matrix·step + (r >> shift)·stride + j·unit].
-struct Scales {
-  const float* start;
-  i64 step, stride, unit;
-  int shift;
-
-  DEVICE const float* of(int matrix, int row) const { return start + matrix * step + (row >> shift) * stride; }
-};
 
 // SEGMENT adjacent columns of a tile share a scale of b.
 constexpr int SEGMENTS = TILE_N / SEGMENT;
@@ -38,16 +27,24 @@ struct ScaleLoader {
   const float* from;
   i64 turn, unit;
   int rows;
+  bool in_vectors;  // one copy of 16 bytes in each lane takes them all
 
   DEVICE ScaleLoader(const Scales& scales, int matrix, int first, int rows)
       : from(scales.of(matrix, first + lane_index() * EVERY)), turn((32 >> scales.shift) * scales.stride),
         unit(scales.unit), rows(rows - lane_index() * EVERY) {
+    const u64 bytes = reinterpret_cast<u64>(scales.of(matrix, first)) | 4 * unit | 4 * rows;
+    in_vectors = TURNS > 1 && scales.stride == 1 && scales.shift == 0 && bytes % 16 == 0;
+    if (in_vectors) from += 3 * lane_index(), this->rows -= 3 * lane_index();
     static_assert(TURNS == 1 || EVERY == 1, "a later turn takes the scales of single rows");
   }
 
   DEVICE void load_next(float* to) {
-    UNROLL for (int i = 0; i < TURNS; ++i)
-      if (32 * i < rows) cp_async_4(to + 32 * i + lane_index(), from + i * turn);
+    if (!in_vectors) {
+      UNROLL for (int i = 0; i < TURNS; ++i)
+        if (32 * i < rows) cp_async_4(to + 32 * i + lane_index(), from + i * turn);
+    } else if (rows > 0) {
+      cp_async_16(shared_address(to + 4 * lane_index()), from, true);
+    }
     from += unit;
   }
 };

@@ -69,6 +69,7 @@ TABLE = [
     route("other_scaled", ["scaled_gemm.product"], {**TILE, "n": 256}, dtype="bf16", scaling="blocks"),
     route("quantize", ["quantize.blocks"], kind="lines", dtype="bf16"),
     route("squares", ["quantize.blocks"], kind="squares"),
+    route("normed", ["quantized_rmsnorm.rows"], dtype="bf16", span="narrow"),
     route("finish", ["scan_backward.finish"], {"tokens": 256}),
 ]
 

@@ -6,8 +6,11 @@ from typing import Any, Optional
 
 import torch
 
-from ..runtime.tensors import check_tensor, checked_device
-from . import op
+from ..norm import validation as norm_validation
+from ..norm.api import rmsnorm_fn
+from ..norm.call import Call as Norm
+from ..runtime.tensors import check_tensor, checked_device, checked_flag
+from . import norm, op
 from .call import E4M3, Product, Projection, Quantization
 from .validation import block_name, checked_product, checked_projection, checked_quantization
 
@@ -30,6 +33,27 @@ def quantize(
     call = Quantization(x, block_name(block), dtype)
     values, scales = op.quantize.check_and_call(checked_quantization, call)
     return values, scales.mT if call.is_scale_transposed() else scales
+
+
+def quantized_rmsnorm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    z: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize` of the rows of `rmsnorm_fn`, bit for bit: e4m3 values (rows, width), and a scale for each 128.
+
+    On Hopper it is one kernel, if x and z are bfloat16 and a group is a multiple of 128 up to 8192. It has no gradient.
+    """
+    options = norm_validation.checked(x, weight, bias, z, eps, group_size)
+    if z is not None and z.dtype != x.dtype:
+        return quantize(norm.as_lines(rmsnorm_fn(x, weight, bias, z, eps, group_size, norm_before_gate)).x)
+    call = Norm(x, weight, bias, z, *options, checked_flag("norm_before_gate", norm_before_gate), True)
+    values, scales = op.quantized_rmsnorm(call)
+    return values, scales.mT
 
 
 def scaled_gemm(

@@ -7,10 +7,11 @@ import functools
 import torch
 
 from ..gemm.operands import check_distinct
+from ..norm.call import Call as Norm
 from ..runtime.gradients import NoBackward, Refused
 from ..runtime.operation import Operation
 from ..runtime.signature import Signature
-from . import cpu, product, projection, quantization
+from . import cpu, norm, product, projection, quantization
 from .call import Product, Projection, Quantization
 
 _ADVICE = "has no gradient; to train in FP8, use linear(..., precision='fp8'), which has first derivatives only"
@@ -30,6 +31,12 @@ def _product(call: Product) -> torch.Tensor:
 quantize = Operation(
     "quantize", Signature(Quantization), "Tensor[]", fake=_quantized, gpu=quantization.quantize, cpu=cpu.quantize,
     gradient=NoBackward(f"quantize {_ADVICE}"), replays=True,
+)  # fmt: skip
+
+quantized_rmsnorm = Operation(
+    "quantized_rmsnorm", Signature(Norm), "Tensor[]", fake=lambda call: _quantized(norm.as_lines(call.x)),
+    gpu=norm.on_gpu, cpu=norm.on_cpu, gradient=NoBackward(f"quantized_rmsnorm {_ADVICE}"),
+    slots=("quantized_rmsnorm", "norm", "quantize"),
 )  # fmt: skip
 
 _declare = functools.partial(Operation, fake=_product, gpu=product.multiply, cpu=cpu.multiply, slots=("scaled_gemm",))

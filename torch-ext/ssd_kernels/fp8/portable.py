@@ -9,12 +9,7 @@ from ..gemm.step import Product, grid_of
 from ..runtime.device import Device
 from ..runtime.route import Route
 
-__all__ = ["arguments", "cost", "leading_rows"]
-
-
-def leading_rows(route: Route, device: Device, m: int, n: int, k: int) -> int:
-    """One launch serves all rows."""
-    return 0
+__all__ = ["arguments", "cost"]
 
 
 def arguments(route: Route, device: Device, product: Product) -> tuple[tuple[int, int, int], dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,8 +53,7 @@ def multiply(call: Product) -> torch.Tensor:
     (m, k), n, groups, device = a.shape, b.shape[-2], 1 if row_counts is None else b.shape[0], device_of(a.device)
     of_a, of_b = checked_sharing(a, a_scale), checked_sharing(b, b_scale)
     scaling, name = _scaling(call, of_a, of_b), "fp16" if dtype is torch.float16 else "bf16"
-    route_for = functools.partial(select, device, PRODUCT, dtype=name, scaling=scaling, n=n, k=k, groups=groups)
-    route = route_for(m=ceil_div(m, groups))
+    route = select(device, PRODUCT, dtype=name, scaling=scaling, m=ceil_div(m, groups), n=n, k=k, groups=groups)
     check_distinct(out)
     if not (m and n):
         return empty((m, n), dtype, a.device) if out is None else out
@@ -89,13 +87,9 @@ def multiply(call: Product) -> torch.Tensor:
         flags=flags | flag.WIDE * is_wide | flag.GROUPED * (ends is not None),
         alpha=call.alpha, beta=call.beta, low=low, high=high,
     )  # fmt: skip
-    left, right, family = _scales(a_scale, of_a), _scales(b_scale, of_b), FAMILIES[route.family]
-    cut = family.leading_rows(route, device, m, n, k) if row_counts is None else 0
-    for first, rows in ((0, cut), (cut, m - cut)) if cut else ((0, m),):
-        route = route_for(m=rows) if cut else route
-        grid, own = family.arguments(route, device, _rows_of(product, first, rows, dtype.itemsize))
-        of_rows = left._replace(start=left.start + 4 * first * left.stride)
-        launch(route, device, grid, route.bind(**own, a_scale=of_rows, b_scale=right, mode=mode))
+    grid, own = FAMILIES[route.family].arguments(route, device, product)
+    scales = {"a_scale": _scales(a_scale, of_a), "b_scale": _scales(b_scale, of_b)}
+    launch(route, device, grid, route.bind(**own, **scales, mode=mode))
     if out is not None:
         return out if result is out else out.copy_(result[:, :n])
     return result if result.shape[1] == n else result[:, :n].clone(memory_format=torch.contiguous_format)
@@ -133,16 +127,6 @@ def _layout(tensor: torch.Tensor | None) -> Layout:
     matrix_step, stride = strides_of(tensor)
     rows, columns = tensor.shape[-2:]
     return Layout(tensor.data_ptr(), tensor.shape[0] if matrix_step else 1, rows, columns, stride, matrix_step)
-
-
-def _rows_of(product: step.Product, first: int, rows: int, itemsize: int) -> step.Product:
-    """`itemsize` is the result's."""
-
-    def moved(matrix: Layout, size: int) -> Layout:
-        return matrix._replace(place=matrix.place + first * matrix.stride * size, rows=rows)
-
-    residual, out = moved(product.residual, itemsize), moved(product.out, itemsize)
-    return product._replace(a=moved(product.a, 1), residual=residual, out=out, m=rows)
 
 
 def _scales(scale: torch.Tensor, shared: Sharing) -> Scales:

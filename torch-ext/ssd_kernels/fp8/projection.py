@@ -74,7 +74,7 @@ class Gradient(Formula):
             if weight_scale is None:
                 dx = self._product(dy, weight.mT, "squares", x_dtype, row_counts)
             else:
-                dx = _through_stored(dy, weight, weight_scale).to(x_dtype)
+                dx = _through_stored(dy, weight, weight_scale, row_counts).to(x_dtype)
             dx = dx.view(*gradients[0].shape[:-1], dx.shape[1])
         if ctx.needs_input_grad[1] and row_counts is None:
             dw = self._product(dy.mT, _rows(x).mT, "lines", weight_dtype, None)
@@ -87,8 +87,8 @@ class Gradient(Formula):
         return self._multiply(Product(a, b, a_scale, b_scale, None, None, row_counts, None, dtype))
 
 
-def _through_stored(dy: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def _through_stored(dy: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, row_counts: Any) -> torch.Tensor:
     """A stored weight's blocks need not run along N, so it is widened."""
     widened = (weight.float() * spread(weight, scale, 1)).to(dy.dtype)
     options = gemm.Options("nn", "exact", 1.0, 0.0, None, None, "add", dy.dtype)
-    return multiply_halves(gemm.Call(dy, widened, None, None, None, None, options))
+    return multiply_halves(gemm.Call(dy, widened, None, None, row_counts, None, options))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.abi import DTYPE_CODES
-from ..runtime.triton_math import code_at, given, program_id, widen
+from ..runtime.triton_math import await_inputs, code_at, given, program_id, widen
 from . import routes
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -42,13 +42,48 @@ def _encoded(value: tl.tensor, is_e5m2: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def magnitudes(value: tl.tensor) -> tl.tensor:
+    """As integers, they keep their order, and NaN is the largest."""
+    return value.to(tl.int32, bitcast=True) & _MAGNITUDE
+
+
+@triton.jit
+def scale_of(largest: tl.tensor, is_e5m2: tl.tensor, IS_MX: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Of a block with this largest of `magnitudes`. NATIVE is for bf16 and e4m3."""
+    size = largest.to(tl.float32, bitcast=True)
+    if NATIVE and not _INTERPRETED:  # this has the division's bits for every bf16, and none of its branches
+        guess = size * (1 / 448)
+        scale = tl.fma(tl.fma(guess, -448.0, size), 1 / 448, guess)
+    else:
+        scale = tl.div_rn(size, tl.where(is_e5m2, 57344.0, 448.0))
+    scale = tl.maximum(scale.to(tl.int32, bitcast=True), _LEAST)
+    if IS_MX:
+        scale = (scale + (_LEAST - 1)) & _INFINITY
+    return tl.where(largest < _INFINITY, scale, _NAN).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def codes_of(value: tl.tensor, scale: tl.tensor, is_e5m2: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    if NATIVE and not _INTERPRETED:  # the interpreter's own cast does not round ties to even
+        # One step of Newton's method rounds correctly, since a scale and its reciprocal are both normal.
+        guess = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [scale], tl.float32, True, 1)
+        value *= tl.fma(tl.fma(-scale, guess, 1.0), guess, guess)
+        codes = value.to(tl.float8e4nv).to(tl.int8, bitcast=True)
+    else:
+        value *= tl.div_rn(1.0, scale)
+        codes = tl.where(scale == scale, _encoded(value, is_e5m2), 0x7F).to(tl.int8)
+    return codes
+
+
+@triton.jit
 def quantize(
     x: tl.tensor, x_step: tl.tensor, x_stride: tl.tensor, values: tl.tensor, maxima: tl.tensor,
     scales: tl.tensor, scales_step: tl.tensor, scales_stride: tl.tensor, scales_unit: tl.tensor,
     rows: tl.tensor, columns: tl.tensor, pitch: tl.tensor, row_shift: tl.tensor, flags: tl.tensor,
     first_program: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSED: tl.constexpr, NATIVE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSED: tl.constexpr, NATIVE: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(DEPENDENT)
     program, down, across = program_id(first_program), tl.cdiv(rows, ROWS), tl.cdiv(pitch, COLUMNS)
     matrix = (program // across // down).to(tl.int64)
     i, j = program // across % down * ROWS + tl.arange(0, ROWS), program % across * COLUMNS + tl.arange(0, COLUMNS)
@@ -62,29 +97,18 @@ def quantize(
     else:
         value = _read(x, matrix * x_step, offsets, inside, code_at(flags, _X_DTYPE))
 
-    # As integers, magnitudes keep their order, and NaN is the largest.
-    largest = tl.max(value.to(tl.int32, bitcast=True) & _MAGNITUDE, 1)
+    largest = tl.max(magnitudes(value), 1)
     at = matrix * scales_step + (i >> row_shift) * scales_stride + program % across * scales_unit
     if ROWS == _BLOCK:
         largest = tl.where(row_shift != 0, tl.max(largest, 0), largest)
     elif given(maxima):
-        largest = tl.load(maxima + at, i < rows, 0.0).to(tl.int32, bitcast=True) & _MAGNITUDE
-    is_finite = largest < _INFINITY
-    scale = tl.div_rn(largest.to(tl.float32, bitcast=True), tl.where(is_e5m2, 57344.0, 448.0))
-    scale = tl.maximum(scale.to(tl.int32, bitcast=True), _LEAST)
-    if COLUMNS == _MX_BLOCK:
-        scale = (scale + (_LEAST - 1)) & _INFINITY
-    scale = tl.where(is_finite, scale, _NAN)
+        largest = magnitudes(tl.load(maxima + at, i < rows, 0.0))
+    scale = scale_of(largest, is_e5m2, COLUMNS == _MX_BLOCK, NATIVE)
     is_first = (i < rows) & (i >> row_shift << row_shift == i) & ((scales_unit != 0) | (program % across == 0))
     if COLUMNS == _MX_BLOCK:
-        tl.store(scales.to(tl.pointer_type(tl.int8)) + at, (scale >> 23).to(tl.int8), is_first)
+        tl.store(scales.to(tl.pointer_type(tl.int8)) + at, (magnitudes(scale) >> 23).to(tl.int8), is_first)
     else:
-        tl.store(scales + at, scale.to(tl.float32, bitcast=True), is_first)
+        tl.store(scales + at, scale, is_first)
 
-    value *= tl.div_rn(1.0, scale.to(tl.float32, bitcast=True))[:, None]
-    if NATIVE and not _INTERPRETED:  # the interpreter's own cast does not round ties to even
-        codes = value.to(tl.float8e4nv).to(tl.int8, bitcast=True)
-    else:
-        codes = tl.where(is_finite[:, None], _encoded(value, is_e5m2), 0x7F).to(tl.int8)
     places = values + (matrix * rows + i[:, None]) * pitch + j[None, :]
-    tl.store(places, codes, (i[:, None] < rows) & (j[None, :] < pitch))
+    tl.store(places, codes_of(value, scale[:, None], is_e5m2, NATIVE), (i[:, None] < rows) & (j[None, :] < pitch))

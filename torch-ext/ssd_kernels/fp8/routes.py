@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..gemm.routes import HALF, Tile, product_arguments
-from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, flag_layout, items, strided
+from ..norm import routes as norm
+from ..runtime.abi import FIRST_PROGRAM, TENSOR_MAP, Arg, args, attributes, flag_layout, items, strided
 from ..runtime.route import CudaSource, Route, TritonSource
-from ..runtime.targets import EVERYWHERE, HOPPER, RDNA2, TARGETS
+from ..runtime.targets import AMD, EVERYWHERE, HOPPER, NVIDIA_BUT_HOPPER, RDNA2, TARGETS
 
-PRODUCT, QUANTIZE = "scaled_gemm.product", "quantize.blocks"
+PRODUCT, QUANTIZE, NORM = "scaled_gemm.product", "quantize.blocks", "quantized_rmsnorm.rows"
 
 BLOCK, MX_BLOCK = 128, 32  # the terms that share a scale
 WHOLE_AXIS = 31  # a shift that leaves nothing of any index
@@ -58,6 +59,25 @@ def _widening(dtype: str, precision: str, targets: tuple[str, ...], tile: Tile, 
     )
 
 
+def _mma(dtype: str, widens: bool) -> Route:
+    """Ada has FP8 tensor cores, but loads the code of sm_80, and so widens."""
+    stages, threads, older = 5, 256, ("sm_80", "sm_87")
+    shared = stages * (2 * 128 * 64 + 2 * 2 * 128 * 4)
+    defines = {"BF16": int(dtype == "bf16"), "WIDENS": int(widens), "STAGES": stages}
+    defines |= {"THREADS": threads, "SHARED_BYTES": shared}
+    return Route(
+        name=f"scaled_gemm.{'widening' if widens else 'fp8'}_mma.{dtype}",
+        slots=(PRODUCT,),
+        admits={"dtype": dtype},
+        source=CudaSource("fp8/sm80/product.cu", "scaled_gemm_mma", defines, threads, shared),
+        args=_arguments(dtype),
+        targets=tuple(name for name in NVIDIA_BUT_HOPPER if (name in older) == widens),
+        twin_on=HOPPER,
+        tile=Tile(128, 128, 64)._asdict(),
+        matrix_units=True,
+    )
+
+
 class Shape(NamedTuple):
     """How csrc/fp8/sm90/product.cu is cut. It explains the terms."""
 
@@ -82,7 +102,7 @@ def _hopper(dtype: str, scaling: str, shape: Shape) -> Route:
     consumers, segment = 2 * shape.m, math.gcd(shape.n, BLOCK) if scaling == "blocks" else 1
     threads = consumers + (128 if consumers > 128 else 64)
     scales = 16 + shape.k_blocks * BLOCK // terms * (2 * consumers + -(-shape.n // segment // 4) * 16)
-    stage = shape.k_blocks * BLOCK * (shape.m + shape.n) + scales + 16
+    stage = shape.k_blocks * BLOCK * (shape.m + shape.n) + scales + 32
     rest = consumers // 32 * shape.out_buffers * 16 * 128 + 16
     stages = min((TARGETS["sm_90a"].shared_limit - rest) // stage, 32)
     defines = {
@@ -109,12 +129,12 @@ def _hopper(dtype: str, scaling: str, shape: Shape) -> Route:
 def _quantize(kind: str, rows: int, columns: int, warps: int, native: bool = False) -> Route:
     """`kind` is "lines", "mx", "squares" or "transposed". A `native` route converts by Hopper's instruction."""
     transposed = kind == "transposed"
-    constants = {"ROWS": rows, "COLUMNS": columns, "TRANSPOSED": transposed, "NATIVE": native}
+    constants = {"ROWS": rows, "COLUMNS": columns, "TRANSPOSED": transposed, "NATIVE": native, "DEPENDENT": False}
     return Route(
         name=f"quantize.{'hopper' if native else kind}",
         slots=(QUANTIZE,),
         admits={"kind": kind, **({"dtype": "bf16", "format": "e4m3"} if native else {})},
-        source=TritonSource("fp8.quantize_kernel", "quantize", constants, warps),
+        source=TritonSource("fp8.quantize_kernel", "quantize", constants, warps, dependent=True),
         args=(
             *strided("x", "*i16", "step stride", 16, 8),
             *(Arg("values", "*i8", VECTOR), Arg("maxima", "*fp32")),
@@ -127,21 +147,40 @@ def _quantize(kind: str, rows: int, columns: int, warps: int, native: bool = Fal
     )
 
 
+def _norm(span: str, tile: norm.Tile) -> Route:
+    """It is the norm's own forward route, but for what it stores."""
+    constants = {"WARPS": tile.warps, "COLUMNS": tile.columns, "LEAN": tile.lean, "DEPENDENT": False}
+    plain = next(each for each in norm.ROUTES if each.name == f"norm.forward.{span}.bf16")
+    inputs, others = plain.args[:4], plain.args[6:-1]
+    outputs = Arg("values", "*i8", norm.VECTOR), Arg("scales", "*fp32")
+    return replace(
+        plain,
+        name=f"quantized_rmsnorm.{span}",
+        slots=(NORM,),
+        admits={**plain.admits, "whole_blocks": True},
+        source=TritonSource("fp8.norm_kernel", "quantized_norm", constants, tile.warps, dependent=True),
+        args=(*inputs, *outputs, *others, *attributes("tiling", Arg("width", "i32", norm.VECTOR)), FIRST_PROGRAM),
+        targets=HOPPER,
+    )
+
+
 _NARROW, _MIDDLE = Shape(64, 48, k_blocks=4), Shape(128, 96, out_buffers=1)
-_SQUARE, WIDEST = (Shape(128, n, cluster=2, out_buffers=2) for n in (128, 256))
+_SQUARE, _WIDEST = (Shape(128, n, cluster=2, out_buffers=2) for n in (128, 256))
 _SHAPES = {
     "bf16": (
         *(Shape(64, 32, k_blocks=4), _NARROW, Shape(64, 96, k_blocks=2, out_buffers=1), _MIDDLE, _SQUARE),
-        *(Shape(128, 160, cluster=2, out_buffers=2), Shape(128, 192, cluster=2, out_buffers=3), WIDEST),
+        *(Shape(128, 160, cluster=2, out_buffers=2), Shape(128, 192, cluster=2, out_buffers=3), _WIDEST),
     ),
-    "fp16": (_NARROW, _MIDDLE, WIDEST),
+    "fp16": (_NARROW, _MIDDLE, _WIDEST),
 }
 _WITHOUT = (*RDNA2, "gfx90a")  # whose matrix cores would flush e5m2's subnormals
-_WITH_MATRIX_UNITS = tuple(name for name in EVERYWHERE if name not in _WITHOUT + HOPPER)
+# sm_80 stands for the NVIDIA GPUs that have no prebuilt code.
+_WITH_MATRIX_UNITS = ("sm_80", *(name for name in AMD if name not in _WITHOUT))
 
 ROUTES: tuple[Route, ...] = (
     *(_hopper(dtype, "blocks", shape) for dtype in HALF for shape in _SHAPES[dtype]),
     *(_hopper(dtype, scaling, _SQUARE) for scaling in ("rows", "mx") for dtype in HALF),
+    *(_mma(dtype, widens) for widens in (False, True) for dtype in HALF),
     *(_widening(dtype, "native", _WITH_MATRIX_UNITS, Tile(64, 64, MX_BLOCK), 8, 2) for dtype in HALF),
     *(_widening(dtype, "fma", _WITHOUT, Tile(64, 64, 16), 8, 1) for dtype in HALF),
     _quantize("lines", 32, BLOCK, 4, native=True),
@@ -149,4 +188,5 @@ ROUTES: tuple[Route, ...] = (
     _quantize("mx", 32, MX_BLOCK, 4),
     _quantize("squares", BLOCK, BLOCK, 8),
     _quantize("transposed", BLOCK, BLOCK, 8),
+    *(_norm(span, tile) for span, tile in norm.TILES.items()),
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +12,9 @@ from ..runtime.cuda import NO_MAP, encode_tensor_map
 from ..runtime.device import Device
 from ..runtime.route import Route
 from ..runtime.tensors import ceil_div
-from .routes import BLOCK, ROUTES, SHAPES, WIDEST
+from .routes import BLOCK, SHAPES
 
-_LAUNCH = 3000  # the cycles that a second launch costs
+_BAND = 16  # the tiles down M that the scheduler takes together
 
 
 def cost(route: Route, device: Device, request: Mapping[str, Any]) -> float:
@@ -23,28 +22,11 @@ def cost(route: Route, device: Device, request: Mapping[str, Any]) -> float:
     shape, m = SHAPES[route.name], request["m"]
     clusters = ceil_div(m, shape.cluster * shape.m) * request["groups"] * ceil_div(request["n"], shape.n)
     waves = ceil_div(clusters, max(1, device.sm_count // shape.cluster))
-    # A k-block takes about a cycle for each 128 bytes that TMA writes to shared memory or wgmma reads from it.
+    # A k-block counts a cycle for each 128 bytes that TMA writes to shared memory or wgmma reads from it.
     rows, warpgroups = min(m, shape.m), shape.m // 64
     block = rows + shape.n + warpgroups * (64 * shape.parts + shape.n) + 240 / shape.k_blocks / warpgroups
     contention = 0.3 * (rows + shape.n / shape.cluster) * clusters * shape.cluster / device.sm_count
     return ceil_div(request["k"], BLOCK) * (waves * block + contention) + waves * (200 + 0.1 * shape.m * shape.n)
-
-
-@functools.lru_cache(maxsize=4096)
-def leading_rows(route: Route, device: Device, m: int, n: int, k: int) -> int:
-    """The rows of a first launch, or 0 if one serves all.
-
-    The widest tile is the fastest, but its last wave may leave many SMs idle. Those rows then get a narrower one.
-    """
-    room, across = max(1, device.sm_count // WIDEST.cluster), ceil_div(n, WIDEST.n)
-    height = WIDEST.cluster * WIDEST.m
-    rows = ceil_div(m, height) * across // room * room // across * height
-    rivals = [each for each in ROUTES if each.admits == route.admits]
-
-    def least(count: int) -> float:
-        return min(cost(each, device, {"m": count, "n": n, "k": k, "groups": 1}) for each in rivals)
-
-    return rows if 0 < rows < m and least(rows) + least(m - rows) + _LAUNCH < least(m) else 0
 
 
 def arguments(route: Route, device: Device, product: Product) -> tuple[tuple[int, int, int], dict[str, Any]]:
@@ -53,7 +35,7 @@ def arguments(route: Route, device: Device, product: Product) -> tuple[tuple[int
     tiles = product.tiles(shape.cluster * shape.m, shape.n)
     clusters = min(tiles, max(1, device.sm_count // shape.cluster))
     # Rows of b that no later tile needs should replace each other in L2, not data that must first be written back.
-    if tiles <= clusters or product.m <= 4 * shape.m:
+    if tiles <= clusters or product.m <= _BAND * shape.m:
         product = product._replace(flags=product.flags | STREAMED)
     stores_by_tma = shape.out_buffers and not product.flags & WIDE
     return (clusters * shape.cluster, 1, 1), {

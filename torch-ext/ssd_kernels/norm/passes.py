@@ -25,7 +25,7 @@ def forward(call: Call, out: torch.Tensor | None = None) -> torch.Tensor:
         return out
     device, tiling = device_of(place), tiling_of(shape, group_size)
     route = _select(device, routes.FORWARD, dtype=DTYPE_NAMES[dtype], span=tiling.span)
-    flags = _flags(weight, bias, z, norm_before_gate, is_rms_norm)
+    flags = flags_of(weight, bias, z, norm_before_gate, is_rms_norm)
     xs, zs, w, b = matrix(x, tiling), matrix(z, tiling), matrix(weight, tiling), matrix(bias, tiling)
     outs = matrix(out, tiling, True)
     moments = None
@@ -52,7 +52,7 @@ def backward(
 
     device, tiling = device_of(x.device), tiling_of(x.shape, group_size)
     route = _select(device, routes.BACKWARD, dtype=DTYPE_NAMES[x.dtype], span=tiling.span)
-    flags = _flags(weight, bias, z, norm_before_gate, is_rms_norm)
+    flags = flags_of(weight, bias, z, norm_before_gate, is_rms_norm)
     xs, zs, dys, w, b = [matrix(tensor, tiling) for tensor in (x, z, dy, weight, bias)]
     dxs, dzs, outs = outputs = [matrix(tensor, tiling, True) for tensor in (dx, dz, out)]
     weight_strips, bias_strips = [
@@ -83,7 +83,7 @@ def _like(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if tensor is None else torch.empty(size=tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _flags(
+def flags_of(
     weight: torch.Tensor | None, bias: torch.Tensor | None, z: torch.Tensor | None, gate_last: bool, is_rms_norm: bool
 ) -> int:
     gate = 0 if z is None else routes.GATE_LAST if gate_last else routes.GATE_FIRST

@@ -75,7 +75,7 @@ def _squares_on_gpu(shard: Shard) -> torch.Tensor:
     x, z = shard
     if not x.numel():
         return torch.empty(size=x.shape[:-1], dtype=torch.float32, device=x.device).zero_()
-    tiling, flags = tiling_of(x.shape, x.shape[-1]), passes._flags(None, None, z, False, True)
+    tiling, flags = tiling_of(x.shape, x.shape[-1]), passes.flags_of(None, None, z, False, True)
     inputs = matrix(x, tiling), matrix(z, tiling), ABSENT, ABSENT
     moments = passes._moments(routes.MOMENTS, device_of(x.device), tiling, x, inputs, 1.0, flags)
     return moments[:, 0, routes.SQUARE].clone(memory_format=torch.contiguous_format).view(x.shape[:-1])
@@ -89,7 +89,7 @@ def _normalise_on_gpu(call: Call) -> torch.Tensor:
         route = passes._select(device, routes.FORWARD, dtype=DTYPE_NAMES[x.dtype], span=tiling.span)
         xs, zs, w, outs = matrix(x, tiling), matrix(z, tiling), matrix(weight, tiling), matrix(out, tiling, True)
         moments = squares.reshape(-1, 1).expand(-1, routes.AVERAGES).contiguous()  # an RMSNorm reads only SQUARE
-        flags = passes._flags(weight, None, z, False, True)
+        flags = passes.flags_of(weight, None, z, False, True)
         values = route.bind(
             tiling=tiling, x=xs, z=zs, out=outs, weight=w, bias=ABSENT, moments=moments, eps=eps, flags=flags
         )

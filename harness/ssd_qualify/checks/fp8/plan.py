@@ -10,6 +10,7 @@ from ..formats import FLOATS
 from ..public.plan import Host, public_checks
 from ..soak import Workloads
 from . import product
+from .norm import QuantizedNorm
 from .quantization import Quantized
 from .random_calls import RandomQuantized, RandomScaled
 
@@ -44,7 +45,7 @@ def _scalings(scope: Scope) -> list[Params]:
 
 def _product(scope: Scope, **changes: object) -> Params:
     """It has more than one tile and block each way, and a ragged last one."""
-    tile, is_native = scope.route["tile"], scope.route["language"] == "cuda"
+    tile, is_native = scope.route["tile"], scope.route["language"] == "cuda" and "widening" not in scope.route["name"]
     shape = (
         {"m": 2 * tile["m"] + 3, "k": 1168, "n": 2 * tile["n"] + 136} if scope.roomy else {"m": 5, "k": 144, "n": 136}
     )
@@ -82,13 +83,23 @@ def _options(scope: Scope) -> Cases:
     yield from _swept(scope, _product(scope), [wide[0], *variants, *wide[1:], *_EPILOGUES], 4)
 
 
+def _column_major(scope: Scope) -> Cases:
+    """Scales as `quantize` lays them out, which Hopper fetches in vectors where it can, are read as any others."""
+    rows = scope.route["tile"]["m"] if scope.roomy else 4
+    if "scaling" in scope.route["admits"] or scope.route["language"] == "cuda":
+        groups = {"m": 3 * rows + 8, "counts": [rows + 4, 3, rows + 1, 0]}
+        variants: list[Params] = [{"m": 2 * rows + 36}, groups, {"m": rows + 2}, {"m": 4}]
+        yield from _swept(scope, _product(scope, column_major=True), variants, 2)
+
+
 def _races(scope: Scope) -> Cases:
-    """One call that reuses every stage, and is small enough for racecheck, is within the bounds of float64."""
-    yield "", {"base": _product(scope, m=9, k=scope.route["tile"]["k"] * 20)}
+    """Calls that reuse every stage, and are small enough for racecheck, are within the bounds of float64."""
+    variants = [{}, {"m": 8, "column_major": True}]
+    yield "", {"base": _product(scope, m=9, k=scope.route["tile"]["k"] * 20), "variants": variants}
 
 
 def _waves_large(scope: Scope) -> Cases:
-    """A call of several waves, which Hopper cuts into two launches, is within the bounds of float64."""
+    """A call of several waves is within the bounds of float64."""
     if scope.route["tile"]["n"] == 256 and scope.precision == "bf16":
         yield "", {"base": _product(scope, m=4093, k=5120, n=2560), "variants": [{}, _EPILOGUES[0]]}
 
@@ -123,7 +134,7 @@ def _peers(scope: Scope) -> Cases:
 
 def _product_soak(scope: Scope) -> Workloads:
     tile = scope.route["tile"]
-    yield "", _product(scope, m=24 * tile["m"], k=1664, n=20 * tile["n"] - 8), ["m"]
+    yield "", _product(scope, m=24 * tile["m"], k=1664, n=20 * tile["n"] - 8, column_major=True), ["m"]
 
 
 def _quantized(scope: Scope, **changes: object) -> Params:
@@ -149,6 +160,8 @@ def _rounding(scope: Scope) -> Cases:
     every = list(itertools.product(blocks or [admits["kind"]], dtypes, formats))
     pairs = itertools.product(shapes, every) if scope.full else zip(shapes, (every * 25)[::5], strict=False)
     variants = [{**shape, "block": block, "dtype": dtype, "format": form} for shape, (block, dtype, form) in pairs]
+    if scope.full and "format" in admits:  # that route divides in steps of its own
+        variants.append({"values": "maxima", "rows": 1 << 15, "columns": 128})
     yield from _swept(scope, _quantized(scope), variants, 3)
 
 
@@ -161,13 +174,37 @@ def _quantize_soak(scope: Scope) -> Workloads:
     yield "", _quantized(scope, rows=4096, columns=2048), ["rows"]
 
 
-_scaled, _quantize = Binder(product.Scaled), Binder(Quantized)
+def _norm_sizes(scope: Scope) -> list[int]:
+    """Whole blocks that reach the route. The first leaves part of a warp idle."""
+    blocks = {"narrow": (7, 1, 4, 11, 16), "medium": (9, 5, 20, 33, 40), "wide": (25, 32, 41, 64)}
+    return [128 * count for count in blocks[scope.route["admits"]["span"]]]
+
+
+def _normed(scope: Scope, **changes: object) -> Params:
+    shape = {"rows": 37, "groups": 3} if scope.roomy else {"rows": 3, "groups": 2}
+    return {"dtype": "bf16", "backward": False, **shape, "size": _norm_sizes(scope)[0], **changes}
+
+
+def _two_steps(scope: Scope) -> Cases:
+    """At every edge of a tile, and with each gate, the result is the correctly quantised one of `rmsnorm_fn`."""
+    options: list[Params] = [{}, {"gate": "last", "weight": "bf16", "bias": "fp32"}, {"gate": None, "weight": None}]
+    pairs = itertools.product(_norm_sizes(scope), options)
+    variants = [{**each, "size": size} for size, each in pairs] + [{"values": "extreme"}, {"rows": 1, "groups": 1}]
+    yield from _swept(scope, _normed(scope), [*variants, _normed(scope, rows=2048, groups=1)], 1 + scope.first)
+
+
+def _norm_soak(scope: Scope) -> Workloads:
+    yield "", _normed(scope, rows=4096, groups=1), ["rows"]
+
+
+_scaled, _quantize, _norm = Binder(product.Scaled), Binder(Quantized), Binder(QuantizedNorm)
 _PARTS = [slice(1, None), slice(2, 3)]
 
 CHECKS = {
     "scaled_gemm": (
         _scaled.sweep(_boundaries, _EVERY),
         _scaled.sweep(_options, _EVERY),
+        _scaled.sweep(_column_major, "full quick sanitizer", layouts=("dense",)),
         _scaled.sweep(_races, "sanitizer"),
         _scaled.sweep(_waves_large, "full"),
         _scaled(product.promotion, once(_long_sum), "full quick interpreter"),
@@ -189,5 +226,14 @@ CHECKS = {
         _quantize(common.graph, once(_quantized), "full"),
         _quantize.soak(_quantize_soak),
         *public_checks(RandomQuantized, Host("quantize.blocks", {"kind": "squares"}, 1, stand_ins={})),
+    ),
+    "quantized_rmsnorm": (
+        _norm.sweep(_two_steps, _EVERY),
+        _norm(common.layouts, once(_normed, names=_LAYOUTS), "full quick", broadcast=[0]),
+        _norm(common.independence, once(_normed), "full quick", parts=_PARTS),
+        _norm(common.far_strides, once(_normed), "full", exclusive=True),
+        _norm(common.repeat, repeated(_normed), "full"),
+        _norm(common.graph, once(_normed), "full"),
+        _norm.soak(_norm_soak),
     ),
 }

@@ -36,6 +36,7 @@ class Spec:
     activation: str | None = None
     clamp: Sequence[float] | None = None
     residual_op: str | None = None
+    column_major: bool = False  # the scales are passed so
     whole_numbers: bool = False  # values from 0 to 3, and scales of 1, 2 or 4
 
 
@@ -89,6 +90,8 @@ class Scaled(Subject[Spec]):
         spec, given, bundle = self.spec, dict(self.tensors), self.trial.bundle
         for name, form in (("a", spec.a_format), ("b", spec.b_format)):
             given[name] = given[name].view(oracle.FORMATS[form])
+            if spec.column_major:
+                given[f"{name}_scale"] = given[f"{name}_scale"].mT.contiguous().mT
             if given[f"{name}_scale"].dtype == torch.uint8:
                 given[f"{name}_scale"] = given[f"{name}_scale"].view(torch.float8_e8m0fnu)
         function = bundle.scaled_gemm if spec.counts is None else bundle.grouped_scaled_gemm

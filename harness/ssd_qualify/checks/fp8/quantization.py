@@ -25,7 +25,8 @@ class Spec:
     format: str = "e4m3"
     matrices: int | None = None
     transposed: bool = False  # x is held as its transpose
-    values: str = "typical"  # or "ties" between all codes, or "special": zeros, Inf, NaN and both ends of the range
+    # Or "ties" between all codes, "special": zeros, Inf, NaN and both ends of the range, or "maxima": every bf16.
+    values: str = "typical"
 
 
 def _values(spec: Spec, device: torch.device) -> torch.Tensor:
@@ -37,6 +38,10 @@ def _values(spec: Spec, device: torch.device) -> torch.Tensor:
         choices = torch.cat((sizes, (sizes[1:] + sizes[:-1]) / 2))
         x = choices[draws.uniform(shape, 0, len(choices) - 0.01).long()].copysign(x)
         x[..., ::32] = sizes[-1]  # so every scale is 1
+    if spec.values == "maxima":
+        largest = (torch.arange(spec.rows, dtype=torch.int32, device=device) << 16).view(torch.float32)
+        x = largest[:, None] * draws.uniform(shape, -1, 1)
+        x[:, 0] = largest
     if spec.values == "special":
         limits = torch.finfo(DTYPES[spec.dtype])
         x[..., :128, :128] *= 0

@@ -9,8 +9,8 @@ from . import oracle, product, quantization
 
 
 def _sums(device: torch.device) -> str:
-    is_hopper = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
-    return "fp8" if is_hopper else "widened"
+    is_native = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 9
+    return "fp8" if is_native else "widened"
 
 
 class _Rowwise(OfSubject):
