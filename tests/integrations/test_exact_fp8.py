@@ -88,6 +88,76 @@ def test_weights_are_quantised_once_for_each_cache(cpu, monkeypatch):
     assert padded(model) == 0 and len(calls) == 4 * model.config.num_hidden_layers
 
 
+# A gate must be whole blocks, and transformers cannot make NemotronH's experts in FP8.
+LOADABLE = {
+    "granitemoehybrid": {"intermediate_size": 128},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "full_attention", "mlp"]},
+}
+
+
+def as_checkpoint(k, model, block=(128, 128), **settings):
+    """With the modules that transformers makes to load an FP8 checkpoint, which hold the model's quantised weights."""
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    state, config = model.state_dict(), FineGrainedFP8Config(weight_block_size=block, **settings)
+    model = replace_with_fp8_linear(copy.deepcopy(model), ["lm_head"], config, pre_quantized=True)
+    for name, empty in model.state_dict().items():
+        if empty.dtype is torch.float8_e4m3fn:
+            state[name], state[f"{name}_scale_inv"] = k.quantize(state[name], (128, 128))
+            if state[f"{name}_scale_inv"].shape != (shape := model.get_parameter(f"{name}_scale_inv").shape):
+                state[f"{name}_scale_inv"] = torch.ones(shape)
+        state.setdefault(name, torch.ones(empty.shape))
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def has_the_bits_of_its_source(k, family, device, dtype, **options):
+    plain = whole_model(family, device, dtype, **LOADABLE.get(family, {}))
+    model, (tokens, _) = k.switch(as_checkpoint(k, plain), **options), prompts(device, (30, 30))
+    assert any(each.dtype is torch.float8_e4m3fn for each in model.parameters())
+    assert_same_bits(train_logits(model, tokens), train_logits(k.switch(plain, precision="fp8"), tokens))
+    assert padded(model) == 0
+    found, wanted = (trained(each, tokens) for each in (model, plain))
+    assert not any(name.endswith(("_scale_inv", "_proj.weight")) for name in found)
+    name = next(name for name in found if name.endswith("conv1d.weight"))
+    assert (found[name] - wanted[name]).float().norm() <= 0.12 * wanted[name].float().norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_fp8_checkpoint_is_exact_on_a_cpu(cpu, family):
+    has_the_bits_of_its_source(cpu, family, CPU, torch.float32, exact=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ("bamba", "granitemoehybrid"))
+def test_an_fp8_checkpoint_is_exact_on_a_gpu(k, device, family):
+    has_the_bits_of_its_source(k, family, device, torch.bfloat16, graphs=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    (
+        ("mamba2", {"block": (64, 64)}, r"blocks of \(64, 64\)"),
+        ("mamba2", {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ("mamba2", {}, "must not be cast"),
+        ("granitemoehybrid", {}, "gate are not whole blocks"),
+    ),
+)
+def test_a_checkpoint_that_would_be_misread_is_refused(cpu, family, settings, reason):
+    model = as_checkpoint(cpu, whole_model(family, CPU), **settings)
+    with pytest.raises(ValueError, match=f"is a FP8.* that cannot be made exact: .*{reason}"):
+        cpu.switch(model.float() if "cast" in reason else model, exact=True)
+
+
+def test_a_hook_on_the_output_projection_sees_decoding_and_changes_no_bit(cpu):
+    model, seen = cpu.switch(whole_model("mamba2", CPU), precision="fp8"), []
+    wanted = generate(model, *prompts(CPU)).logits
+    model.backbone.layers[0].mixer.out_proj.register_forward_hook(lambda *_: seen.append(1))
+    assert_same_bits(torch.stack(generate(model, *prompts(CPU)).logits), torch.stack(wanted))
+    assert len(seen) == len(wanted)
+
+
 def test_another_precision_is_refused(cpu):
     with pytest.raises(ValueError, match=r"^precision is 'fp4'"):
         cpu.switch(whole_model("mamba2", CPU), precision="fp4")

@@ -40,7 +40,7 @@ def switch(model: Model, *, exact: bool = False, graphs: bool = False, precision
             that cannot be made exact raises ValueError, and nothing changes.
         graphs: replay each decoding step as a CUDA graph. This implies `exact`.
         precision: "fp8" runs the projections and experts as `linear` does with that precision, but not the head or
-            the routers. This implies `exact`.
+            the routers. This implies `exact`. Weights that were loaded as FP8 stay so in any exact model.
     """
     if precision is not None and precision != "fp8":
         raise ValueError(f"precision is {precision!r}, but must be 'fp8' or None")

@@ -55,7 +55,7 @@ def experts(self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, t
 
 
 def fp8_experts(self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-    return _routed(self, hidden_states, top_k_index, top_k_weights, fp8.project)
+    return _routed(self, hidden_states, top_k_index, top_k_weights, fp8.by_expert)
 
 
 def _routed(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any, by_expert: Any) -> Any:
@@ -68,13 +68,14 @@ def _routed(self: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weig
     )
     x = _Dispatch.apply(hidden_states, order // rows.shape[1], rows)
     if hasattr(self, "gate_up_proj"):
-        hidden = activated(self.act_fn, *by_expert(x, self.gate_up_proj, counts).chunk(2, -1))
+        hidden = activated(self.act_fn, *by_expert(self, "gate_up_proj", x, counts).chunk(2, -1))
     else:
-        hidden = activated(self.act_fn, by_expert(x, self.up_proj, counts))
-    return combine_experts(by_expert(hidden, self.down_proj, counts), rows, top_k_weights)
+        hidden = activated(self.act_fn, by_expert(self, "up_proj", x, counts))
+    return combine_experts(by_expert(self, "down_proj", hidden, counts), rows, top_k_weights)
 
 
-def _by_expert(x: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+def _by_expert(self: Any, name: str, x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    weights = getattr(self, name)
     if not has_cpu_path(x):
         return grouped_gemm(x, weights, counts, op="nt")
     return torch.cat([project(rows, weight) for rows, weight in zip(x.split(counts.tolist()), weights) if len(rows)])

@@ -10,6 +10,7 @@ import torch
 
 from ...attention.api import attention
 from ...conv.api import causal_conv1d_fn
+from ...fp8.api import quantized_rmsnorm
 from ...gemm import api as gemm
 from ...mixer.api import mamba_split_conv1d_scan_combined
 from ...norm.api import rmsnorm_fn
@@ -20,6 +21,7 @@ from ...runtime.torch_compat import has_hooks
 from ...scan.api import mamba_chunk_scan_combined
 from ...stream.cache import StreamCache
 from ..recasting import is_bare, with_globals
+from . import fp8
 from .batch import KEYWORD, Batch
 
 ACTIVATIONS = {
@@ -58,8 +60,11 @@ def rms_norm(self: Any, hidden_states: torch.Tensor, residual: torch.Tensor | No
 
 
 def gated_norm(self: Any, hidden_states: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
-    gate_last = getattr(self, "norm_before_gate", False)
-    return rmsnorm_fn(hidden_states, self.weight, None, gate, self.variance_epsilon, _group_size(self), gate_last)
+    return rmsnorm_fn(hidden_states, *_norm_arguments(self, gate))
+
+
+def _norm_arguments(norm: Any, gate: torch.Tensor | None) -> tuple[Any, ...]:
+    return norm.weight, None, gate, norm.variance_epsilon, _group_size(norm), getattr(norm, "norm_before_gate", False)
 
 
 def _group_size(norm: Any) -> int:
@@ -141,6 +146,9 @@ def mixer(self: Any, hidden_states: torch.Tensor, *_: Any, **kwargs: Any) -> Any
         return self.out_proj(y)
     gate, mixed, dt = projected.split([self.intermediate_size, self.conv_dim, self.num_heads], -1)
     y = (_scanned if batch.memory is None else _streamed)(self, batch, mixed, dt).flatten(2)
+    if batch.memory is not None and has_norm and fp8.takes_quantized(self.out_proj, y) and is_bare(norm, type(norm)):
+        rows = quantized_rmsnorm(y, *_norm_arguments(norm, gate))
+        return fp8.linear_of_quantized(self.out_proj, rows, y.dtype).unflatten(0, y.shape[:2])
     return self.out_proj(norm(y, gate) if has_norm else gated_activation(gate, y))
 
 

@@ -19,6 +19,8 @@ from ..recasting import ORIGINAL, check_own_forward, original
 from . import experts, fp8, model, modules
 
 _FAMILIES = ("Mamba2", "Bamba", "Zamba2", "NemotronH", "FalconH1", "GraniteMoeHybrid")
+_SOURCES: tuple[str, ...] = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_SOURCES += ("transformers.integrations.finegrained_fp8",)
 _MIXERS = ("Mixer", "MambaMixer", "Mamba2Mixer", "MambaLayer")
 
 # By the name of the class that defines a module's `forward`, with its family or without.
@@ -36,6 +38,8 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "Zamba2MLP": modules.zamba_mlp,
     "NemotronHTopkRouter": experts.nemotron_router,
     "Experts": experts.experts,
+    "FP8Linear": fp8.linear,
+    "FP8Experts": experts.fp8_experts,
 }
 _IN_FP8: dict[str, Callable[..., Any]] = {"Linear": fp8.linear, "Experts": experts.fp8_experts}
 _FROM_STOCK = {"Attention": modules.self_attention, "GraniteMoeHybridTopKRouter": experts.granite_router}
@@ -52,7 +56,7 @@ def _kind(cls: type) -> str | None:
     """Its name in the tables, or None."""
     base = next(base for base in cls.__mro__ if "forward" in vars(base))
     name, source = base.__name__, base.__module__
-    if not source.startswith(("torch.nn.modules.", "transformers.models.", "transformers.activations")):
+    if not source.startswith(_SOURCES):
         return None
     short = next((name[len(family) :] for family in _FAMILIES if name.startswith(family)), name)
     return name if name in _KNOWN else short if short in _KNOWN else None
@@ -74,8 +78,10 @@ def check(named: Sequence[tuple[str, nn.Module]]) -> None:
 def _objections(module: Any, kind: str | None, parent: str | None, device: torch.device) -> Iterator[str]:
     if kind is None or (kind == "Conv1d" and parent not in _MIXERS):
         yield "its forward is none of those that have an exact form"
+    stored = fp8.stored_parameters(module) if kind in fp8.STORED else {}
+    yield from fp8.objections(module) if stored else ()
     for name, tensor in module.named_parameters(recurse=False):
-        if type(tensor) not in ORDINARY or tensor.dtype not in DTYPE_NAMES:
+        if type(tensor) not in ORDINARY or not (tensor.dtype in DTYPE_NAMES or name in stored):
             yield f"its {name} is a {type(tensor).__name__} of {tensor.dtype}, not a plain one of float32, bf16 or fp16"
         if tensor.device != device:
             yield f"its {name} is on {tensor.device}, and other weights are on {device}"
