@@ -35,6 +35,7 @@ class Experts(torch.nn.Module):
             path = f"{prefix}.experts.{name}"
             if fp8.is_quantized(quant_config, path, f"{prefix}.{stored}"):
                 weight, scales = fp8.parameters(path, shape)
+                self.experts.quant_method = fp8.Scaled(f"{prefix}.experts")
             else:
                 weight, scales = fp8.parameter(path, torch.empty(shape)), None
             self.experts.register_parameter(name, weight)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
 from . import Unsupported, source
@@ -52,10 +53,25 @@ class _Config(Fp8Config):
         return _Linear(prefix) if is_quantized(self, prefix, *stored) else UnquantizedLinearMethod()
 
 
-class _Linear(LinearMethodBase):
+class Scaled(QuantizeMethodBase):
+    """Refuses a module whose scales did not come. vLLM does not ask a quantized checkpoint for every parameter."""
+
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
 
+    def create_weights(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError
+
+    def apply(self, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        for name, scales in layer.named_parameters(recurse=False):
+            if name.endswith("_scale_inv") and scales.isnan().any():
+                raise Unsupported(f"the checkpoint has no {name} for {self.prefix}, or a NaN in it")
+
+
+class _Linear(Scaled, LinearMethodBase):
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
     ) -> None:
@@ -63,10 +79,6 @@ class _Linear(LinearMethodBase):
         if self.prefix.endswith("qkv_proj") and any(rows % BLOCK for rows in parts[:-1]):
             raise Unsupported(f"{self.prefix} joins FP8 weights of {parts} rows, which are not whole blocks of {BLOCK}")
         layer.weight, layer.weight_scale_inv = parameters(self.prefix, shape, parts)
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.weight_scale_inv.isnan().any():
-            raise Unsupported(f"the checkpoint has no weight_scale_inv for {self.prefix}, or a NaN in it")
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         return k.linear(x, layer.weight, bias, precision="fp8", weight_scale=layer.weight_scale_inv)

@@ -28,6 +28,8 @@ def register() -> None:
         exact.describe_pages()
         for name in support.WHOLE_MODELS:
             ModelRegistry.register_model(name, f"{__package__}.models:{name}")
+    if support.release() == "0.26":
+        ModelRegistry.register_model("Plamo2ForCausalLM", f"{__package__}.plamo2:Plamo2ForCausalLM")
     if not AttentionBackendEnum.CUSTOM.is_overridden():  # by another plug-in
         register_backend(AttentionBackendEnum.CUSTOM, f"{__package__}.attention.Backend")
     logger.info("ssd-kernels serves Mamba-2 layers%s, from %s", " exactly" * support.is_exact(), k.__file__)

@@ -55,12 +55,13 @@ def _has_own_attention(config: Any) -> bool:
 
 
 def _has_own_experts(config: Any) -> bool:
-    """vLLM's are kept where nothing needs ours, since only they can be cut across ranks or take adapters."""
+    """vLLM's are kept where nothing needs ours, and where they must span ranks, take adapters or report routing."""
     if not getattr(config.model_config.hf_config, "num_local_experts", 0):
         return False
-    can_serve = config.parallel_config.world_size_across_dp == 1 and config.lora_config is None
+    is_alone = config.parallel_config.world_size_across_dp == 1
+    can_serve = is_alone and config.lora_config is None and not support.returns_routing(config)
     if config.quant_config is not None and not can_serve:
-        raise Unsupported("exact mode serves the experts of an FP8 model only on one rank, and without LoRA")
+        raise Unsupported("exact mode serves FP8 experts only on one rank, without LoRA or returned routing")
     return can_serve and (config.quant_config is not None or _has_own_attention(config))
 
 
@@ -161,12 +162,14 @@ def _take_over(model: torch.nn.Module, config: Any) -> None:
 
 
 def _differences(config: Any) -> dict[str, Any]:
-    hf = config.model_config.hf_config
+    hf, is_processed = config.model_config.hf_config, config.model_config.logprobs_mode == "processed_logprobs"
     return {
         "attention needs --attention-backend CUSTOM": hf.model_type != "mamba2" and not _has_own_attention(config),
         "the experts are vLLM's": getattr(hf, "num_local_experts", 0) and not _has_own_experts(config),
         "the rotary embedding is vLLM's": getattr(hf, "position_embedding_type", None) == "rope",
         "the adapters are vLLM's": config.lora_config is not None,
+        "head_dtype makes the head vLLM's": support.has_own_head_dtype(config),
+        "processed log-probabilities are vLLM's": is_processed and support.release() == "0.26",
         "the model is cut across ranks": config.parallel_config.world_size > 1,
     }
 

@@ -27,6 +27,16 @@ def is_exact() -> bool:
     return bool(envs.VLLM_BATCH_INVARIANT)
 
 
+def has_own_head_dtype(config: Any) -> bool:
+    """vLLM then takes the logits from `torch.mm`, past the head's method."""
+    model = config.model_config
+    return bool(model.runner_type == "generate" and model.head_dtype != model.dtype)
+
+
+def returns_routing(config: Any) -> bool:
+    return bool((config.model_config if release() == "0.26" else config.aux_output_config).enable_return_routed_experts)
+
+
 def check_release() -> None:
     if release() not in RELEASES:
         raise Unsupported(f"vLLM is {vllm.__version__}, and the plug-in supports only {' and '.join(RELEASES)}")
@@ -76,6 +86,8 @@ def _of_exact_mode(config: Any) -> Iterator[str]:
         yield "exact mode never rounds a state, so it needs --mamba-ssm-cache-dtype float32 and no stochastic rounding"
     if cache.mamba_cache_dtype not in ("auto", "float32", str(config.model_config.dtype).removeprefix("torch.")):
         yield f"--mamba-cache-dtype {cache.mamba_cache_dtype} would round the convolution's inputs"
+    if release() == "0.26" and has_own_head_dtype(config):
+        yield "vLLM 0.26 has no batch-invariant product for a head_dtype that is not the model's, so leave it out"
     if drafts > MAX_DRAFTS:
         yield f"exact mode takes at most {MAX_DRAFTS} speculative tokens, not {drafts}"
     if drafts and cache.enable_prefix_caching and release() == "0.26":

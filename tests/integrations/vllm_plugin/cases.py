@@ -11,7 +11,7 @@ from ssd_qualify import bundle
 
 from . import engine
 from .engine import BLOCK, DSTATE, HEADDIM, HEADS, HIDDEN, WIDTH, Engine, build, configure
-from .whole import logprobs, refusal  # noqa: F401
+from .whole import differences, logprobs, refusal  # noqa: F401
 
 INNER = HEADS * HEADDIM
 
@@ -137,15 +137,24 @@ def graph_inputs(place, drafts):
     return found
 
 
-def start(place, version=None, **options):
+def start(place, version=None, settings=None, **options):
     """The modules of the layer's classes, or the reason for which there is no layer."""
     engine.vllm.__version__ = version or engine.vllm.__version__
     try:
-        mixer = build(configure(place, **options))
+        mixer = build(engine.change(configure(place, **options), settings))
         mixer.get_attn_backend()
     except RuntimeError as refused:
         return str(refused)
     return type(mixer).__module__, type(mixer.norm).__module__
+
+
+def plamo2(place):
+    """The reason for which there is no such model."""
+    engine.load_general_plugins()
+    try:
+        engine.ModelRegistry.models["Plamo2ForCausalLM"].load_model_cls()(vllm_config=None)
+    except RuntimeError as refused:
+        return str(refused)
 
 
 def loaded(place):

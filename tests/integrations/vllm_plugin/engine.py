@@ -4,6 +4,7 @@ Only the platform, the scheduler and the allocation of pages are stood in for.
 """
 
 import ctypes
+import functools
 import json
 import math
 
@@ -43,6 +44,7 @@ vllm.utils.torch_utils.PIN_MEMORY = False  # which the import of vLLM has settle
 from vllm import config as configs  # noqa: E402
 from vllm.distributed import init_distributed_environment, initialize_model_parallel  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
+from vllm.model_executor.model_loader.utils import process_weights_after_loading  # noqa: E402, F401
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader  # noqa: E402
 from vllm.model_executor.models import ModelRegistry, mamba2  # noqa: E402
 from vllm.plugins import load_general_plugins  # noqa: E402
@@ -89,6 +91,14 @@ def configure(place, groups=2, drafts=0, dtype="bfloat16", mamba=None, dstate=DS
         with configs.set_current_vllm_config(config):
             init_distributed_environment(ranks, rank, f"file://{scratch}/store", rank, "gloo")
             initialize_model_parallel(ranks, backend="gloo")
+    return config
+
+
+def change(config, settings):
+    """Sets fields by their dotted paths, past vLLM's own checks."""
+    for path, value in (settings or {}).items():
+        *owners, name = path.split(".")
+        setattr(functools.reduce(getattr, owners, config), name, value)
     return config
 
 

@@ -1,9 +1,11 @@
 """vLLM's own Mamba-2 layer through the plug-in, on the CPU. `make vllm` fetches the releases."""
 
+import os
 import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,6 +127,8 @@ QUANTIZED = {
     "would cut its blocks": {"quantization": {}, "ranks": 2},
     "in_proj is stored as .* of torch.bfloat16": {"quantization": {}, "stored_in_fp8": False},
     "qkv_proj joins": {"quantization": {}, "family": "granitemoehybrid"},
+    "no weight_scale_inv for .*out_proj": {"quantization": {}, "lost": ("out_proj.weight_scale_inv",)},
+    "no down_proj_scale_inv for .*experts": {**MODELS["experts_in_fp8"], "lost": ("down_proj_scale_inv",)},
 }
 
 
@@ -134,11 +138,37 @@ def test_exact_mode_refuses_the_quantized_models_that_it_cannot_serve(host, plai
         assert re.search(f"SSD_KERNELS_BUNDLE.*{reason}", str(refusal))
 
 
+def test_our_experts_are_not_asked_for_the_routing_that_only_vllms_report(host, plain):
+    owner = "model_config" if host.version == "0.26.0" else "aux_output_config"
+    environment, settings = {**plain, **EXACT}, {f"{owner}.enable_return_routed_experts": True}
+    assert host.run("differences", environment, **EXPERTS) == ([], {"Experts"})
+    found = host.run("differences", environment, **EXPERTS, settings=settings)
+    assert found == (["the experts are vLLM's"], {"GraniteMoeMoE"})
+    assert "returned routing" in host.run("refusal", environment, **MODELS["experts_in_fp8"], settings=settings)
+
+
+def test_a_head_or_a_sampler_that_stays_vllms_is_named(host, plain):
+    environment, processed = {**plain, **EXACT}, {"model_config.logprobs_mode": "processed_logprobs"}
+    if host.version == "0.26.0":
+        assert "for a head_dtype" in host.run("refusal", environment, family="mamba2", head_dtype="float32")
+        assert "processed" in host.run("differences", environment, family="mamba2", settings=processed)[0][0]
+    else:
+        assert "head_dtype" in host.run("differences", environment, family="mamba2", head_dtype="float32")[0][0]
+
+
+def test_a_mamba_2_model_with_a_mixer_of_its_own_is_refused(host, plain):
+    if host.version == "0.26.0":  # the last that has it
+        assert "cannot serve PLaMo 2" in host.run("plamo2", plain)
+
+
 def test_without_the_variable_vllm_is_as_it_was(host):
     assert set(host.run("start", {}, version="0.1")) == {"vllm.model_executor.layers.mamba.mamba_mixer2"}
+    assert host.run("start", {"SSD_KERNELS_BUNDLE": ""}) == host.run("start", {})
     assert "batch_invariant mode is not supported" in host.run("start", EXACT)
 
 
+NIXL = SimpleNamespace(kv_connector="NixlConnector")
+INT8 = {"cache_config.mamba_ssm_cache_dtype": "int8", "model_config.hf_config.head_dim": 64}
 REFUSALS = {
     "vLLM is 0.27.1, and the plug-in supports only 0.26 and 0.36": (None, {}, {"version": "0.27.1"}),
     "state size is 512": (None, {}, {"dstate": 512}),
@@ -148,6 +178,10 @@ REFUSALS = {
     "exact mode needs --dtype": (None, EXACT, {"dtype": "float32"}),
     "never rounds a state": (None, EXACT, {"mamba_ssm_cache_dtype": "float16"}),
     "at most 64 speculative tokens": (None, EXACT, {"drafts": 65}),
+    "--use-replayssm": ("0.36.0", {}, {"settings": {"cache_config.use_replayssm": True}}),
+    "there are no int8 states": ("0.36.0", {}, {"dstate": 128, "settings": INT8}),
+    "would round the convolution's inputs": (None, EXACT, {"mamba_cache_dtype": "float16"}),
+    "NixlConnector may take a page apart": (None, EXACT, {"settings": {"kv_transfer_config": NIXL}}),
     "no such folder or export": (None, {"SSD_KERNELS_BUNDLE": "build/typo"}, {}),
     "is not a built bundle": (None, {"SSD_KERNELS_BUNDLE": ROOT / "docs"}, {}),
     "was not opened": (None, {"SSD_KERNELS_BUNDLE": ROOT / "LICENSE"}, {}),
@@ -171,6 +205,12 @@ def test_an_export_is_unpacked_once_for_every_process(host, bundle_path, tmp_pat
     first, second = (host.run("loaded", {"SSD_KERNELS_BUNDLE": export}, ranks) for ranks in (2, 1))
     assert first == second and record.nar_hash.partition(":")[2] in first[0]
     assert first[1] == host.run("loaded", {"SSD_KERNELS_BUNDLE": bundle_path})[1]
+
+
+def test_a_folder_may_be_named_by_a_relative_link_or_by_its_variant(host, bundle_path, tmp_path):
+    (tmp_path / "result").symlink_to(bundle_path)
+    for given in (os.path.relpath(tmp_path / "result"), f"{bundle_path}/torch-cpu/"):
+        assert host.run("loaded", {"SSD_KERNELS_BUNDLE": given})[0] == str(bundle_path.resolve() / "torch-cpu")
 
 
 def test_a_hub_repository_is_fetched_at_its_revision(bundle_path, tmp_path):

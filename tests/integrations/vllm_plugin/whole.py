@@ -4,7 +4,9 @@ import functools
 import importlib
 import itertools
 import json
+import logging
 import sys
+from unittest import mock
 
 import torch
 
@@ -12,7 +14,7 @@ from benchmarks import engines
 from tests.support.transformers_models import VOCABULARY, small_model
 
 from . import engine
-from .engine import ModelRegistry, configs
+from .engine import ModelRegistry, configs, process_weights_after_loading
 
 _LENGTH, _PAGE = 80, 16
 _CUTS = [(0, 0), (30, 7), (61, 75), *((61 + step, min(75 + step, _LENGTH)) for step in range(1, 20))]
@@ -43,8 +45,11 @@ def _by_expert(k, x, weights, counts, op):
     return torch.cat([k.linear(rows, weight) for rows, weight in zip(x.split(counts.tolist()), weights, strict=True)])
 
 
-def _built(place, family, quantization=None, stored_in_fp8=True, **changes):
-    """The bundle, vLLM's configuration and model, and the model in transformers whose weights it has."""
+def _built(place, family, quantization=None, stored_in_fp8=True, settings=None, lost=(), **changes):
+    """The bundle, vLLM's configuration and model, and the model in transformers whose weights it has.
+
+    `settings` change vLLM's configuration, and the checkpoint lacks the names that end in `lost`.
+    """
     trained = small_model(family, torch.device("cpu"), **_SETTINGS.get(family, {}), **changes).bfloat16()
     described = {**json.loads(trained.config.to_json_string(use_diff=False)), "architectures": [type(trained).__name__]}
     if quantization is not None:
@@ -53,6 +58,7 @@ def _built(place, family, quantization=None, stored_in_fp8=True, **changes):
     config.attention_config.backend = importlib.import_module(
         "vllm.v1.attention.backends.registry"
     ).AttentionBackendEnum.CUSTOM
+    engine.change(config, settings)
     k = sys.modules["ssd_vllm.source"].load()
     # These are the same on a GPU. A CPU's BLAS would let the batch change bits.
     linear, project, k.grouped_gemm = k.linear, k.integrations.exact.modules.project, functools.partial(_by_expert, k)
@@ -60,7 +66,8 @@ def _built(place, family, quantization=None, stored_in_fp8=True, **changes):
     stored = engines.block_scaled(k, trained) if quantization is not None and stored_in_fp8 else trained.state_dict()
     with configs.set_current_vllm_config(config), engine.set_default_torch_dtype(torch.bfloat16):
         model = ModelRegistry.models[type(trained).__name__].load_model_cls()(vllm_config=config)
-        model.load_weights((_on_disk(name), tensor) for name, tensor in stored.items())
+        model.load_weights((_on_disk(name), tensor) for name, tensor in stored.items() if not name.endswith(lost))
+        process_weights_after_loading(model, config.model_config, torch.device("cpu"))
     return k, config, model, trained
 
 
@@ -74,6 +81,14 @@ def refusal(place, **options):
         _built(place, **options)
     except RuntimeError as refused:
         return str(refused)
+
+
+def differences(place, **options):
+    """What the plug-in warns of, and the classes of the experts."""
+    with mock.patch.object(logging.getLogger("vllm.ssd_kernels"), "warning") as warn:
+        model = _built(place, **options)[2]
+    experts = {type(each).__name__ for name, each in model.named_modules() if name.endswith("block_sparse_moe")}
+    return [call.args[1] for call in warn.call_args_list], experts
 
 
 def logprobs(place, family, **options):
