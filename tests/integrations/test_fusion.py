@@ -76,6 +76,12 @@ def into_the_other(x, w, b, r):
     return r
 
 
+def augmented(x, w, b, r):
+    y = x
+    y @= w
+    return y + x
+
+
 ADD, MUL = "residual (add)", "residual (mul)"
 # A function, and for each product what is folded and a part of the reason.
 CASES = {
@@ -96,6 +102,13 @@ CASES = {
     "a broadcast residual": (lambda x, w, b, r: (x @ w + r[:1]).relu(), [((ADD,), "no activation after its residual")]),
     "a transposed residual": (lambda x, w, b, r: w.T + r.view(6, 8).T @ x.view(6, 8), [((ADD,), "")]),
     "a row of another width": (lambda x, w, b, r: (x @ w).view(12, 4) + b[:4], [((ADD,), "")]),
+    "one flattened row": (
+        lambda x, w, b, r: ((x[0, :1] @ w).flatten() + b).relu(),
+        [((ADD,), "no activation after its residual")],
+    ),
+    "a vector": (lambda x, w, b, r: (x[0, 0] @ w + b).relu(), [(("bias", "relu"), "")]),
+    "@=": (augmented, [((ADD,), "")]),
+    "NumPy's keywords": (lambda x, w, b, r: torch.add(x1=torch.matmul(x1=x, x2=w), x2=r), [((ADD,), "")]),
     "a checkpoint": (
         lambda x, w, b, r: checkpoint(lambda x: functional.gelu(x @ w + b), x, use_reentrant=False),
         [(("bias", "gelu"), "")],
@@ -132,12 +145,39 @@ def test_the_bundles_own_linear_takes_an_epilogue(cpu):
         (lambda x, w, b, r: x.double() @ w.double(), "torch.float64"),
         (lambda x, w, b, r: x @ b, "by a vector"),
         (lambda x, w, b, r: torch.einsum("btk,kn->btn", x, w), "write it with matmul"),
+        (lambda x, w, b, r: torch.ops.aten.linear.default(x, w), "linear is not served"),
+        (lambda x, w, b, r: torch.linalg.multi_dot([x[0], w, w]), "multi_dot is not served"),
     ],
 )
 def test_a_product_that_is_left_to_torch_is_named_in_a_warning(cpu, function, reason):
     with pytest.warns(UserWarning, match=f"left to torch; .*{reason}"):
         (record,) = records_of(cpu, function)
     assert not record.served
+
+
+@pytest.mark.parametrize(
+    "make", (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), lambda: nn.GRUCell(8, 8))
+)
+@pytest.mark.parametrize("is_training", (False, True))
+def test_a_module_that_hides_its_products_is_named_in_a_warning(cpu, make, is_training):
+    module, x = make().train(is_training), normal(0, 2, 3, 8)
+    with torch.no_grad(), pytest.warns(UserWarning, match="left to torch; .*(attention|encoder_layer|gru_cell)"):
+        torch.compile(lambda x: module(x), backend=cpu.Fusion(then="aot_eager"))(
+            x[0] if isinstance(module, nn.GRUCell) else x
+        )
+
+
+def test_the_bundles_own_products_say_why_they_take_no_more(cpu):
+    def function(x, w, counts):
+        x = cpu.grouped_gemm(cpu.gemm(x, w, activation="relu") + x, w[None], counts).relu()
+        y = x @ w
+        cpu.gemm(w, w, out=x)
+        return y + x
+
+    fusion, given = cpu.Fusion(then="aot_eager"), (normal(0, 8, 8), normal(1, 8, 8), torch.tensor([8]))
+    torch.testing.assert_close(torch.compile(function, backend=fusion, fullgraph=True)(*given), function(*given))
+    for record, reason in zip(fusion.records, ("`activation`", "`row_counts`", "between", "`out`"), strict=True):
+        assert record.served and not record.folded and reason in record.reason, record
 
 
 def test_an_fp8_product_keeps_its_bits_and_says_that_nothing_was_folded(cpu):

@@ -12,7 +12,7 @@ from ...gemm.validation import check_precision
 from ...runtime.torch_compat import copy_example, find_backend
 from .epilogue import follow, steps_of
 from .nodes import PRODUCTS, Declined, kind_of, place_of
-from .products import is_complete, multiply, product_at
+from .products import multiply, product_at, why_complete
 
 
 class Record(NamedTuple):
@@ -64,12 +64,8 @@ class Fusion:
 def _fuse(module: GraphModule, precision: str) -> Iterator[Record]:
     for node in [node for node in module.graph.nodes if kind_of(node) in PRODUCTS]:
         try:
-            if kind_of(node) == "fp8":
-                yield Record(
-                    node.name, place_of(node), True, (), "an FP8 product has only the epilogue that it is given"
-                )
-            elif not is_complete(node):
-                yield _replace(node, precision)
+            kept = why_complete(node)
+            yield Record(node.name, place_of(node), True, (), kept) if kept else _replace(node, precision)
         except Declined as reason:
             yield Record(node.name, place_of(node), False, (), str(reason))
     module.recompile()

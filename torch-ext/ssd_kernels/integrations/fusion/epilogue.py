@@ -95,8 +95,10 @@ def _with_step(product: Product, start: Node, node: Node, user: Node) -> Product
         raise Declined("it divides by a tensor" if kind == "div" else "its other operand is on another device")
     if after.dtype not in (torch.float32, tensor.dtype) and tensor.dtype != product.dtype:
         raise Declined(f"its other operand is {tensor.dtype}, and the result {after.dtype}")
-    is_row = is_bias(tensor, before) and is_bias(tensor, checked_operand(start)) and tensor.dtype == product.dtype
-    if kind == "add" and is_row and set(steps_of(product)) <= {"scale"}:
+    first = checked_operand(start)
+    # What is added to a flattened product has a bias's shape only if the batch is one row.
+    is_row = is_bias(tensor, before) and is_bias(tensor, first) and (before.dim() > 1 or first.dim() == 1)
+    if kind == "add" and is_row and tensor.dtype == product.dtype and set(steps_of(product)) <= {"scale"}:
         return product._replace(bias=other)
     return _extended(product, "residual", residual=other, residual_op=kind)
 

@@ -11,19 +11,30 @@ from torch.fx import Node
 from torch.nn import functional
 
 from ...fp8 import op as fp8
-from ...gemm.op import gemm
+from ...gemm.op import gemm, gemm_into
 from ...runtime.torch_compat import example_of, unsafe_view
 
-_OTHER_PRODUCTS = "einsum", "tensordot", "baddbmm", "addbmm", "mv", "addmv", "inner", "bilinear"
+# What else multiplies matrices, by its name without outer underscores. The first five stand for `torch.ops.aten`'s.
+_OTHER_PRODUCTS = {
+    *("linear", "matmul", "mm", "bmm", "addmm", "rmatmul", "einsum", "tensordot", "baddbmm", "addbmm", "bilinear"),
+    *("mv", "addmv", "inner", "dot", "vdot", "linalg_vecdot", "linalg_multi_dot", "chain_matmul"),
+    *("matrix_power", "linalg_matrix_power", "scaled_mm", "grouped_mm", "scaled_grouped_mm", "int_mm"),
+    *("multi_head_attention_forward", "native_multi_head_attention", "transformer_encoder_layer_fwd"),
+    *(name + end for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
+}
+_AT = operator.matmul, operator.imatmul  # a tensor's `@=` makes a new one
+_INTO = gemm_into.operator, fp8.multiply_into.operator
+_NUMPY_NAMES = {"x": "input", "a": "input", "x1": "input", "x2": "other"}  # which torch's functions take too
 # For each kind of node: its parameters, and then the functions and the tensors' methods that spell it.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
     "linear": ("input weight bias", functional.linear),
-    "matmul": ("input other", operator.matmul, torch.matmul, torch.linalg.matmul, "matmul", "__matmul__"),
+    "matmul": ("input other", *_AT, torch.matmul, torch.linalg.matmul, "matmul", "__matmul__"),
     "mm": ("input mat2", torch.mm, torch.bmm, "mm", "bmm"),
     "addmm": ("input mat1 mat2", torch.addmm, "addmm"),
     "gemm": (" ".join(each.split()[1] for each in gemm.signature.parameters.split(", ")), gemm.operator),
     "fp8": ("", fp8.multiply.operator, fp8.project.operator),
-    "other product": ("", *_OTHER_PRODUCTS, *(getattr(torch, name) for name in _OTHER_PRODUCTS), "addmm_", "baddbmm_"),
+    "into": ("", *_INTO),
+    "other product": ("",),
     "add": ("input other", operator.add, operator.iadd, torch.add, "add", "add_"),
     "mul": ("input other", operator.mul, operator.imul, torch.mul, "mul", "mul_"),
     "div": ("input other", operator.truediv, operator.itruediv, torch.div, "div", "div_"),
@@ -46,8 +57,8 @@ _SPELLINGS: dict[str, tuple[Any, ...]] = {
     "size": ("input", "size", "stride", "numel", "dim"),
 }
 _KINDS = {target: kind for kind, (_, *targets) in _SPELLINGS.items() for target in targets}
-_IN_PLACE = operator.iadd, operator.imul, operator.itruediv
-PRODUCTS = "linear", "matmul", "mm", "addmm", "gemm", "fp8", "other product"
+_IN_PLACE = operator.iadd, operator.imul, operator.itruediv, *_INTO
+PRODUCTS = "linear", "matmul", "mm", "addmm", "gemm", "fp8", "into", "other product"
 
 
 class Declined(Exception):
@@ -55,17 +66,22 @@ class Declined(Exception):
 
 
 def kind_of(node: Node) -> str | None:
-    return _KINDS.get(node.target) if node.op in ("call_function", "call_method") else None
+    if node.op not in ("call_function", "call_method"):
+        return None
+    return _KINDS.get(node.target) or ("other product" if name_of(node).strip("_") in _OTHER_PRODUCTS else None)
 
 
 def name_of(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+    """Without an operator's overload."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
     if "out" in node.kwargs:
         raise Declined("it writes to `out`")
-    return {**dict(zip(_SPELLINGS[_KINDS[node.target]][0].split(), node.args)), **node.kwargs}
+    names = _SPELLINGS[str(kind_of(node))][0].split()
+    named = {name if name in names else _NUMPY_NAMES.get(name, name): value for name, value in node.kwargs.items()}
+    return {**dict(zip(names, node.args)), **named}
 
 
 def is_in_place(node: Node) -> bool:

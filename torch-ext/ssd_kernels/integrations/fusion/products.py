@@ -86,13 +86,16 @@ def is_bias(tensor: torch.Tensor, product: torch.Tensor) -> bool:
     return tensor.dim() == 1 and product.dim() > 0 and bool(tensor.shape[0] == product.shape[-1])
 
 
-def is_complete(node: Node) -> bool:
-    """Whether it is a call of this package's GEMM that takes no further step."""
-    if kind_of(node) != "gemm":
-        return False
+def why_complete(node: Node) -> str:
+    """Why it is a product of this package's that takes no further step. That is empty for any other."""
+    kind = kind_of(node)
+    if kind != "gemm":
+        reasons = {"fp8": "an FP8 product has only the epilogue that it is given", "into": "it writes to `out`"}
+        return reasons.get(str(kind), "")
     given, (a, result) = arguments_of(node), map(checked_operand, (node.args[0], node))
-    has_steps = any(given[name] is not None for name in ("residual", "row_counts", "activation", "clamp"))
-    return has_steps or given["op"] == "tn" or result.dtype != a.dtype
+    own = [name for name in ("residual", "row_counts", "activation", "clamp") if given[name] is not None]
+    own += ['op="tn"'] * (given["op"] == "tn") + ["out_dtype"] * (result.dtype != a.dtype)
+    return f"a product with `{own[0]}` has only the epilogue that it is given" if own else ""
 
 
 def product_at(node: Node, precision: str) -> Product:
