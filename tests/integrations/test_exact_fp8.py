@@ -150,6 +150,12 @@ def test_a_checkpoint_that_would_be_misread_is_refused(cpu, family, settings, re
         cpu.switch(model.float() if "cast" in reason else model, exact=True)
 
 
+def test_a_checkpoint_that_is_cast_after_the_switch_is_refused(cpu):
+    model = cpu.switch(as_checkpoint(cpu, whole_model("mamba2", CPU)), exact=True).to(torch.bfloat16)
+    with pytest.raises(ValueError, match=r"FP8Linear cannot run: its weight is torch\.bfloat16.*must not be cast"):
+        train_logits(model, prompts(CPU, (9,))[0])
+
+
 def test_a_hook_on_the_output_projection_sees_decoding_and_changes_no_bit(cpu):
     model, seen = cpu.switch(whole_model("mamba2", CPU), precision="fp8"), []
     wanted = generate(model, *prompts(CPU)).logits

@@ -40,8 +40,14 @@ def _operand(module: Any, name: str) -> Sequence[Any]:
     weight = getattr(module, name)
     if weight.dtype in FORMATS:
         return weight.detach(), getattr(module, name + _SCALES).detach()
+    if hasattr(module, name + _SCALES):  # its values mean nothing without their scales
+        raise ValueError(f"this {type(module).__name__} cannot run: {_was_cast(name, weight)}")
     memory = None if torch.is_grad_enabled() else _filling.get()
     return (weight, None) if memory is None else memory.quantized(weight, lambda: api.quantize(weight, (128, 128)))
+
+
+def _was_cast(name: str, weight: torch.Tensor) -> str:
+    return f"its {name} is {weight.dtype}, not FP8; an FP8 model must not be cast after loading"
 
 
 def by_expert(experts: Any, name: str, x: torch.Tensor, row_counts: torch.Tensor) -> torch.Tensor:
@@ -85,7 +91,7 @@ def objections(module: Any) -> Iterator[str]:
     for name in (name for name in stored if name + _SCALES in stored):
         weight, scales = stored[name], stored[name + _SCALES]
         if weight.dtype not in FORMATS:
-            yield f"its {name} is {weight.dtype}, not FP8; an FP8 model must not be cast after loading"
+            yield _was_cast(name, weight)
         if name == "gate_up_proj" and (not sides[0] or weight.shape[1] // 2 % sides[0]):
             yield f"the {weight.shape[1] // 2} rows of each expert's gate are not whole blocks of scales"
         if scales.shape != scale_shape(weight.shape, block) and (block != "tensor" or scales.numel() != 1):
