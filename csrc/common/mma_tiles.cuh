@@ -46,6 +46,19 @@ DEVICE void load_right_transposed(u32* b, u32 tile, int row, int column) {
   ldmatrix_x4(b, quarters_across(tile, row, column));
 }
 
+// A tensor's address, and its strides between batch rows, tokens and heads.
+struct Operand {
+  const u16* data;
+  i64 row, token, head;
+  DEVICE const u16* at(int in_batch, int in_row, int of_head) const {
+    return data + (in_batch * row + in_row * token + of_head * head);
+  }
+};
+
+// A kernel's parameters for one operand, and the Operand that they make.
+#define OPERAND(name) const u16* name##_data, i64 name##_row, i64 name##_token, i64 name##_head
+#define OF(name) Operand{name##_data, name##_row, name##_token, name##_head}
+
 // Where a tile lies in global memory, and how many of its rows and columns exist. Rows are aligned, whole vectors.
 struct TileSource { const u16* first; i64 stride; int rows, columns; };
 

@@ -48,7 +48,7 @@ DEVICE void store_decays(Decays& to, const Steps& p, const LaneInputs& inputs, b
   }
 }
 
-// ---- The output. A warp has 16 channels of it, as the columns of squares whose rows are tokens.
+// ---- The output. A warp has strips of 16 channels of it, as the columns of squares whose rows are tokens.
 
 // The terms of token `earlier` and the next.
 DEVICE float4 earlier_terms(const Decays& decays, int earlier) {
@@ -69,8 +69,8 @@ DEVICE void read_state(float* y, const u32* queries, const u32* rounded) {
   multiply_square(y, queries, right);
 }
 
-// The four channels that a thread has of the output, and which of them an element of a square belongs to.
-DEVICE int output_channel(int i) { return 16 * warp_in_warpgroup() + column_of_pair(i & 2) + i % 2; }
+// The four channels that a thread has of a strip, and which of them an element of a square belongs to.
+DEVICE int output_channel(int strip, int i) { return 16 * strip + column_of_pair(i & 2) + i % 2; }
 DEVICE constexpr int channel_of(int element) { return element / 4 * 2 + element % 2; }
 
 // fp16's RowScales, moved from the state's rows to the output's columns.
@@ -106,29 +106,23 @@ DEVICE u32 round_output(const float* pair) { return fma_x2(pack(pair[0], pair[1]
 
 // ---- The state
 
-// Gives valuesᵀ ∘ write as left operands. `values` has the squares of the warp's channels, as right ones.
-DEVICE void weigh(Fragment& written, const Fragment& values, const Decays& decays) {
-  UNROLL for (int i = 0; i < 16; ++i) {
-    const float2 value = unpack(values[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]), write = pair_at(decays.write, i);
+// Gives square k of valuesᵀ ∘ write as a left operand. `values` has that square of the tokens as a right one.
+DEVICE void weigh(u32* written, const u32* values, const Decays& decays, int k) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const float2 value = unpack(values[i % 2 * 2 + i / 2]), write = pair_at(decays.write, 4 * k + i);
     written[i] = pack(value.x * write.x, value.y * write.y);
   }
 }
 
-DEVICE void load_values(Fragment& values, u32 smem_tile) {
-  UNROLL for (int k = 0; k < 4; ++k) load_right(values + 4 * k, smem_tile, k, warp_in_warpgroup());
-}
-
-// tiles += written · keys, once the state has decayed. The keys are loaded AHEAD squares before their products, and
-// beside(k) runs among those of square k of the tokens.
-template <int TILES, class Beside>
-DEVICE void write_state(Accumulator* tiles, const Fragment& written, u32 keys, Beside beside) {
-  constexpr int AHEAD = 4, WIDTH = 4 * TILES, COUNT = 4 * WIDTH;
+// Calls use(k, n, square) for the keys' square k of the tokens and n of the states, in the order of the state's sums.
+// Each is loaded as a right operand, a little ahead of its turn.
+template <int TILES, class Use>
+DEVICE void for_each_square_of_keys(u32 keys, Use use) {
+  constexpr int AHEAD = 2, WIDTH = 4 * TILES, COUNT = 4 * WIDTH;
   u32 right[COUNT][4];
   UNROLL for (int i = -AHEAD; i < COUNT; ++i) {
     if (const int next = i + AHEAD; next < COUNT)
       load_right(right[next], keys + next % WIDTH / 4 * SMEM_TILE_BYTES, next / WIDTH, next % 4);
-    if (i < 0) continue;
-    multiply_square(tiles[i % WIDTH / 4] + i % 4 * 8, written + i / WIDTH * 4, right[i]);
-    if (i % WIDTH == 1) beside(i / WIDTH);
+    if (i >= 0) use(i / WIDTH, i % WIDTH, right[i]);
   }
 }

@@ -18,6 +18,7 @@ struct RowScales {
   u32 exponents = 0;  // the scales of this thread's two rows, 16 bits each
   bool any = false;  // whether any of the warp's rows may need a scale
 
+  RowScales() = default;
   DEVICE explicit RowScales(const State& state) {
     if (BF16) return;
     // Most states need no scale. A sum of squares shows that in half the time that a maximum takes.

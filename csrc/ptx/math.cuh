@@ -28,13 +28,6 @@ DEVICE float rsqrt_fast(float value) {
   return value;
 }
 
-// The compiler would turn a series of these into a chain of 64-bit additions.
-DEVICE i64 mul_wide(int a, int b) {
-  i64 product;
-  asm("mul.wide.s32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
-  return product;
-}
-
 // These return NaN if either argument is NaN.
 DEVICE float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -23,11 +23,6 @@ DEVICE void st_shared_v2(u32 to, float x, float y) {
 
 DEVICE void st_shared_zero_v4(u32 to) { asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(to) : "memory"); }
 
-// The compiler sometimes splits a plain store of a uint4 into four.
-DEVICE void st_global_v4(void* to, uint4 v) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
-}
-
 // Stores under a predicate, where the compiler would branch.
 DEVICE void st_global_if(float* to, float value, bool condition) {
   asm volatile("{\n.reg .pred p;\nsetp.gt.s32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}"
@@ -37,6 +32,11 @@ DEVICE void st_global_if(float* to, float value, bool condition) {
 DEVICE void st_global_v2_if(void* to, uint2 v, bool condition) {
   asm volatile("{\n.reg .pred p;\nsetp.gt.s32 p, %3, 0;\n@p st.global.v2.u32 [%0], {%1, %2};\n}"
                ::"l"(to), "r"(v.x), "r"(v.y), "r"(int(condition)));
+}
+
+DEVICE void st_global_v4_if(void* to, uint4 v, bool condition) {
+  asm volatile("{\n.reg .pred p;\nsetp.gt.s32 p, %5, 0;\n@p st.global.v4.u32 [%0], {%1, %2, %3, %4};\n}"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int(condition)));
 }
 
 DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }

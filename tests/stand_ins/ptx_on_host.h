@@ -8,6 +8,7 @@
 #define __align__(bytes)
 
 struct alignas(8) float2 { float x, y; };
+struct alignas(8) int2 { int x, y; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -17,7 +18,10 @@ template <class To, class From> static To bits_as(From from) { return __builtin_
 template <class A, class B> static auto min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> static auto max(A a, B b) { return a < b ? b : a; }
 template <class T> static T __ldg(const T* from) { return *from; }
+template <class T> static T __ldcg(const T* from) { return *from; }
 template <class T> static T __ldcs(const T* from) { return *from; }
+static float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
+static float __fdividef(float a, float b) { return a / b; }
 static float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 static unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
 static size_t __cvta_generic_to_shared(const void* at) { return static_cast<const unsigned char*>(at) - shared; }
@@ -54,9 +58,9 @@ static unsigned char* in_shared(Word address, unsigned size) {
 
 static void bar_sync(unsigned name, unsigned count) { wait_at(name, count); }
 static void bar_arrive(unsigned name, unsigned count) { wait_at(name, count, ARRIVED); }
-static void mul_wide_s32(long long& d, int a, int b) { d = 1ll * a * b; }
 static float flushed(float value) { return std::fabs(value) < 0x1p-126f ? 0.f * value : value; }
 static void ex2_approx_ftz_f32(float& d, float a) { d = flushed(std::exp2(a)); }
+static void lg2_approx_ftz_f32(float& d, float a) { d = std::log2(flushed(a)); }
 static void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1.f / a); }
 static void max_NaN_f32(float& d, float a, float b) { d = std::isunordered(a, b) ? NAN : std::fmax(a, b); }
 static void min_NaN_f32(float& d, float a, float b) { d = std::isunordered(a, b) ? NAN : std::fmin(a, b); }
@@ -87,6 +91,9 @@ static void ld_global_cs_v4_u32(Word& x, Word& y, Word& z, Word& w, const void* 
 }
 static void st_global_f32(float* to, float value) { *to = value; }
 static void st_global_v4_u32(void* to, Word x, Word y, Word z, Word w) { *static_cast<uint4*>(to) = {x, y, z, w}; }
+static void st_shared_v4_u32(Word to, Word x, Word y, Word z, Word w) {
+  st_global_v4_u32(in_shared(to, 16), x, y, z, w);
+}
 static void ld_shared_v4_u32(Word& x, Word& y, Word& z, Word& w, Word from) {
   ld_global_cs_v4_u32(x, y, z, w, in_shared(from, 16));
 }

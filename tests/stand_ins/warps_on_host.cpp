@@ -18,7 +18,7 @@
 
 struct Index { unsigned x, y, z; };
 static Index threadIdx, blockIdx, gridDim, blockDim;
-alignas(1024) unsigned char shared[SHARED_BYTES];
+alignas(1024) unsigned char shared[SHARED_BYTES + 1];  // a kernel may have none
 
 [[noreturn]] static void fail(const char* why) {
   std::fprintf(stderr, "thread %u of block (%u, %u, %u): %s\n", threadIdx.x, blockIdx.x, blockIdx.y, blockIdx.z, why);

@@ -1,20 +1,7 @@
-// The sizes of a call, and its tensors of tokens.
+// The sizes of a call.
 #pragma once
 #include "common/mma_tiles.cuh"
 #include "scan/sm90/spans.cuh"
-
-// A tensor's address, and its strides between batch rows, tokens and heads.
-struct Operand {
-  const u16* data;
-  i64 row, token, head;
-  DEVICE const u16* at(int in_batch, int in_row, int of_head) const {
-    return data + (in_batch * row + in_row * token + of_head * head);
-  }
-};
-
-// A kernel's parameters for one operand, and the Operand that they make.
-#define OPERAND(name) const u16* name##_data, i64 name##_row, i64 name##_token, i64 name##_head
-#define OF(name) Operand{name##_data, name##_row, name##_token, name##_head}
 
 struct Shape {
   const int* spans;

@@ -1,4 +1,4 @@
-// The arguments of sweep.cu, and its unit of work.
+// The arguments of sweep.cu, its unit of work, and how its warps meet.
 #pragma once
 #include "common/ssd_mma.cuh"
 #include "scan/sm80/shape.cuh"
@@ -19,23 +19,28 @@ struct Problem : Shape {
   DEVICE bool reverse() const { return flags & REVERSE; }
   DEVICE int state_tiles() const { return STATE_TILES == 2 && dstate <= 64 ? 1 : STATE_TILES; }  // that are worked on
   DEVICE int flip() const { return reverse() ? BLOCK - 1 : 0; }  // token i of a block is row i ^ flip() of its tiles
+  DEVICE u32 bunches_of_group() const { return u32(sharers() * p_blocks() + CHAINS - 1) / CHAINS; }
 };
 
-// A visit that only advances the state takes about 0.4 of the time of one with output. Segments then finish together
-// if each is 0.6 times as long as the one before it.
-constexpr float LOG2_SEGMENT_RATIO = -0.74f;
+// A visit that only advances the state takes about a third of the time of one with output. Segments then finish
+// together if each is two thirds as long as the one before it.
+constexpr float LOG2_SEGMENT_RATIO = -0.6f;
 
-// A segment of a chain, which is the walk of one head's P block along one span. A visit handles one block of tokens.
+// The walk of one head's P block along one span. One that only fills up a bunch has a `channel` beyond the head's.
+struct Chain { int head, channel; };
+
+// A segment of a bunch, which is CHAINS chains of one span and group. A visit handles one block of tokens.
 // Visits [first_output, visits) have output, and those before them only advance the state.
 struct Item {
   int row, start, count;  // the span's row of the batch, its place in that row, and its tokens
-  int head, group, channel, first_output, visits;
+  int group, first_chain, first_output, visits;
   int source, sink;  // the slots of the states that it begins and ends with, or -1
 
-  DEVICE Item(const Problem& p, u32 index, u32 chain, int segment, int segments) {
-    const Span span = read_span(p.spans, index, p.length);
+  DEVICE Item(const Problem& p, u32 bunch, int segment, int segments) {
+    const u32 list = bunch / p.bunches_of_group();
+    const Span span = read_span(p.spans, list / p.groups, p.length);
     row = u32(span.start) / max(p.length, 1), start = span.start - row * p.length, count = span.end - span.start;
-    head = chain / p.p_blocks(), channel = (chain - head * p.p_blocks()) * BLOCK_P, group = u32(head) / p.sharers();
+    group = list % p.groups, first_chain = (bunch - list * p.bunches_of_group()) * CHAINS;
     source = p.reverse() ? span.final_slot : span.initial_slot;
     sink = segment + 1 < segments ? -1 : p.reverse() ? span.initial_slot : span.final_slot;
     const auto share = [](int first_ones) { return 1.f - exp2_fast(LOG2_SEGMENT_RATIO * first_ones); };
@@ -47,6 +52,11 @@ struct Item {
     if (!p.out) first_output = visits = max(count - 1, 0) / CHUNK * (CHUNK / BLOCK);  // up to the last checkpoint
   }
 
+  DEVICE Chain chain(const Problem& p, int i) const {
+    const int index = first_chain + i, sharer = min(int(u32(index) / p.p_blocks()), p.sharers() - 1);
+    return {group * p.sharers() + sharer, (index - sharer * p.p_blocks()) * BLOCK_P};
+  }
+
   DEVICE int blocks() const { return u32(count + BLOCK - 1) / BLOCK; }
   DEVICE bool has_output(int visit) const { return visit >= first_output && visit < visits; }
 
@@ -56,38 +66,37 @@ struct Item {
   }
 };
 
-// The consumers are the first four warps.
-enum Warp { VALUES_WARP = 4, DECAYS_WARP };
-static_assert(THREADS == 32 * (DECAYS_WARP + 1), "the route declares other warps");
+constexpr int CONSUMERS = 128;  // the first threads
+static_assert(THREADS == 2 * CONSUMERS, "the route declares other warps");
 
 // Every warp calls this before each visit, and after the last. The visit's tiles and decays are then in shared memory,
 // and the consumers have finished the one before it.
-DEVICE void begin_visit() { sync_threads_unfenced<THREADS>(1); }
+DEVICE void begin_visit() { sync_block_unfenced(); }
 
-// If the keys have one buffer, every warp calls this before `begin_visit`, and they are loaded between the two.
-DEVICE void release_keys() { if (KEY_BUFFERS == 1) sync_threads_unfenced<THREADS>(3); }
-
-// In a visit with output, the consumers free the queries' tiles for DECAYS_WARP, and later wait until `mixed` is whole.
-DEVICE void free_queries() { arrive_unfenced<THREADS - 32>(2); }
-DEVICE void await_free_queries() { sync_threads_unfenced<THREADS - 32>(2); }
-DEVICE void await_mixed() { sync_threads_unfenced<THREADS - 64>(4); }
+// Within a visit, consumers or producers announce these, and the others await them.
+enum Event { QUERIES_READ = 1, KEYS_READ, MIXED_WRITTEN };
+DEVICE void announce(Event event) { arrive_unfenced<THREADS>(event); }
+DEVICE void await(Event event) { sync_threads_unfenced<THREADS>(event); }
 
 // Shared memory. Values and decays have two buffers, which visits take in turn, and so have the keys if they fit.
 // Queries are read only early in a visit, so one is enough. A block's output takes the place of its values.
 struct Buffers {
   static constexpr u32 SQUARES = 10;  // `mixed` has none above its diagonal
-  static constexpr u32 MIXED_AT = (2 + (1 + KEY_BUFFERS) * STATE_TILES) * SMEM_TILE_BYTES;
-  static constexpr u32 DECAYS_AT = MIXED_AT + SQUARES * 512;
-  static_assert(DECAYS_AT + 2 * sizeof(Decays) <= SHARED_BYTES, "the route declares too little shared memory");
+  static constexpr u32 MIXED_AT = (2 * CHAINS + (1 + KEY_BUFFERS) * STATE_TILES) * SMEM_TILE_BYTES;
+  static constexpr u32 DECAYS_AT = MIXED_AT + CHAINS * SQUARES * 512;
+  static_assert(DECAYS_AT + 2 * CHAINS * sizeof(Decays) <= SHARED_BYTES, "the route declares too little shared memory");
 
-  DEVICE static u32 values_at(int visit) { return (visit & 1) * SMEM_TILE_BYTES; }
-  DEVICE static u32 values(int visit) { return shared_address(shared) + values_at(visit); }
-  DEVICE static u32 queries(int n) { return values(0) + (2 + n) * SMEM_TILE_BYTES; }
+  DEVICE static u32 values_at(int visit, int chain) { return ((visit & 1) * CHAINS + chain) * SMEM_TILE_BYTES; }
+  DEVICE static u32 values(int visit, int chain) { return shared_address(shared) + values_at(visit, chain); }
+  DEVICE static u32 queries(int n) { return values(0, 2 * CHAINS + n); }
   DEVICE static u32 keys(int visit, int n) { return queries((1 + u32(visit) % KEY_BUFFERS) * STATE_TILES + n); }
-  DEVICE static Decays& decays(int visit) { return reinterpret_cast<Decays*>(shared + DECAYS_AT)[visit & 1]; }
+  DEVICE static Decays& decays(int visit, int chain) {
+    return reinterpret_cast<Decays*>(shared + DECAYS_AT)[(visit & 1) * CHAINS + chain];
+  }
 
   // This lane's four words of a square, in the order of its registers.
-  DEVICE static uint4* mixed(int row, int column) {
-    return reinterpret_cast<uint4*>(shared + MIXED_AT) + 32 * (row * (row + 1) / 2 + column) + lane_index();
+  DEVICE static uint4& mixed(int chain, int row, int column) {
+    const int square = chain * SQUARES + row * (row + 1) / 2 + column;
+    return reinterpret_cast<uint4*>(shared + MIXED_AT)[32 * square + lane_index()];
   }
 };

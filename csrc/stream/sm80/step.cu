@@ -17,13 +17,17 @@ DEVICE void prefetch_ring(const u16* values, u32 value_bytes, const u16* keys, u
 // Takes the state through the block that is in shared memory, and rounds it. If the block `closes`, it is stored too.
 DEVICE void advance(RoundedState& rounded, const StoredState& stored, bool is_zero, bool closes) {
   const Stage stage;
-  Fragment values, written;
-  load_values(values, stage.values());
-  weigh(written, values, stage.decays());
+  u32 values[4], written[4][4];
+  UNROLL for (int k = 0; k < 4; ++k) {
+    load_right(values, stage.values(), k, warp_in_warpgroup());
+    weigh(written[k], values, stage.decays(), k);
+  }
   rounded.round(Stage::KEYS_AT, [&](Accumulator& tile, int n) {
     if (!is_zero) stored.load(tile, n);
     UNROLL for (int i = 0; i < 32; ++i) tile[i] *= stage.decays().of_block(false);
-    write_state<1>(&tile, written, stage.keys(n), [](int) {});
+    for_each_square_of_keys<1>(stage.keys(n), [&](int k, int column, const u32* keys) {
+      multiply_square(tile + 8 * column, written[k], keys);
+    });
     if (closes) stored.store(tile, n);
   });
   sync_tiles();  // the next block may now be copied in
@@ -70,7 +74,7 @@ template <class Skip, class Gate, class Out>
 DEVICE void write_outputs(const RoundedState& state, int shift, int count, int channels, bool, Skip request_skip,
                           Gate gate_of, Out out_of) {
   LazyLoad skips[4];
-  UNROLL for (int i = 0; i < 4; ++i) skips[i] = request_skip(output_channel(i));
+  UNROLL for (int i = 0; i < 4; ++i) skips[i] = request_skip(output_channel(warp_in_warpgroup(), i));
   float y[8] = {};
   read_out(y, state, shift, skips);
   // This loop is not unrolled, because a decode step runs it once, with a cold instruction cache.
@@ -78,7 +82,7 @@ DEVICE void write_outputs(const RoundedState& state, int shift, int count, int c
     const int i = row_in_square(half), at = shift + i;
     if (i >= count) break;
     UNROLL for (int side = 0; side < 4; side += 2) {
-      const int p = output_channel(side);
+      const int p = output_channel(warp_in_warpgroup(), side);
       if (u32(at) >= BLOCK || p >= channels) continue;
       float pair[2] = {half ? y[2 * side + 2] : y[2 * side], half ? y[2 * side + 3] : y[2 * side + 1]};
       if (const u16* const gate = gate_of(i, p)) apply_gate(pair, *reinterpret_cast<const u32*>(gate));

@@ -3,60 +3,15 @@
 The harness's checks hold them to float64, and the step to the bits of the sweep.
 """
 
-import contextlib
-import functools
-import shutil
-import sys
-import tempfile
-from pathlib import Path
-from unittest import mock
-
 import pytest
 import torch
 
 from ssd_qualify.case import Case
 from ssd_qualify.checks import suite
-from tests.support import cuda_on_host
+from tests.support.routes_on_host import MARKS, assert_passes, on_host, outcome
 
-pytestmark = [
-    pytest.mark.on_device,
-    pytest.mark.skipif(torch.cuda.is_available(), reason="the harness runs these kernels on the GPU"),
-    pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler"),
-]
+pytestmark = MARKS
 DTYPES = ("bf16", "fp16")
-
-
-@functools.cache
-def built(route, fault):
-    def edit(text):
-        assert text.count(fault) == 1, f"the source has {fault!r} {text.count(fault)} times"
-        return text.replace(fault, fault.partition(";")[2])
-
-    with tempfile.TemporaryDirectory() as folder:
-        return cuda_on_host.build(route.source, Path(folder), edit if fault else str)
-
-
-@contextlib.contextmanager
-def on_host(k, names, fault=""):
-    """Forces these routes. The first loses the statement with which the text `fault` begins."""
-    modules = "runtime.abi", "runtime.dispatch", "runtime.launcher", "table"
-    abi, dispatch, launcher, table = (sys.modules[f"{k.__name__}.{name}"] for name in modules)
-
-    def interpret(route, grid, values, triton=launcher.interpret):
-        if route.name not in names:
-            return triton(route, grid, values)
-        packer = abi.packer(abi.layout(route.args, k.runtime.targets.TARGETS["sm_80"]), len(route.args))
-        return built(route, fault * (route is table.ROUTES[names[0]]))(*grid, packer.pack(*values))
-
-    def unavailable(route, device, forced, stock=dispatch.unavailable):
-        return None if forced and route.name in names else stock(route, device, forced)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(launcher, "interpret", interpret))
-        stack.enter_context(mock.patch.object(dispatch, "unavailable", unavailable))
-        for name in names:
-            stack.enter_context(k.force_route(name))
-        yield
 
 
 def sweep(dtype, dstate=128):
@@ -71,23 +26,14 @@ def step(dtype, dstate=128):
     return [f"stream.step.mma.{dtype}.n{dstate}", *sweep(dtype, dstate)]
 
 
-def outcome(k, names, check, fault="", **params):
-    with on_host(k, names, fault):
-        return suite.run_case(k, Case(check, names[0], check, params, False), torch.device("cpu"))
-
-
-def assert_passes(k, names, check, **params):
-    result = outcome(k, names, check, **params)
-    assert result.status == "pass", result.message
-
-
 def sizes(dtype, **changes):
     return {"dtype": dtype, "batch": 1, "length": 134, "heads": 2, "groups": 1, "headdim": 72, "dstate": 120, **changes}
 
 
 PACKED = {"length": 407, "offsets": [0, 70, 70, 400, 407], "varlen": True, "initial": "sequence"}
 ODD = {"batch": 2, "length": 65, "heads": 3, "groups": 3, "headdim": 13, "dstate": 21, "D": "channel"}
-SEGMENTED = {"length": 600, "heads": 1, "headdim": 64, "dstate": 128, "decay": "slow"}  # one chain, and two SMs
+# Two SMs take a whole bunch of chains each, and then share the third, which is half empty.
+SEGMENTED = {"length": 600, "heads": 5, "headdim": 40, "dstate": 128, "decay": "slow"}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -142,6 +88,6 @@ def test_a_prefill_reads_and_writes_an_engines_pool_in_place(k):
 
 
 @pytest.mark.slow
-def test_the_stand_in_shows_a_missing_barrier(k):
-    fault = "  await_mixed();"
+def test_the_stand_in_shows_a_missing_wait(k):
+    fault = "    cp_async_wait<0>();"
     assert outcome(k, sweep("bf16"), "scan.lengths", fault, base=sizes("bf16"), variants=[{}]).status == "fail"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..common.routes import BLOCK
+from ..common.routes import BLOCK, CHUNK, MAX_SEGMENTS
 from ..runtime.route import Route
 from .problem import Problem, Sweep
 from .routes import TILES
@@ -18,9 +18,19 @@ from .routes import TILES
 PROGRAMS_PER_SM = 64
 
 
+def room_for_segments(problem: Problem, sweep: Sweep) -> int:
+    """How many programs segments may add up to, or 0 if the sweep is not to be cut.
+
+    A segment reads the first state, which another must not have replaced by then.
+    """
+    in_place = sweep.initial is not None and sweep.initial is sweep.final
+    return 0 if in_place or sweep.out is None or problem.length <= CHUNK else problem.device.sm_count
+
+
 def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
-    programs = min(items, problem.device.sm_count * PROGRAMS_PER_SM)
-    launch_sweep_on_planes(route, problem, sweep, programs, first_final, flags, sweep[:4])
+    segments = min(max(room_for_segments(problem, sweep) // max(items, 1), 1), MAX_SEGMENTS)
+    programs = min(items * segments, problem.device.sm_count * PROGRAMS_PER_SM)
+    launch_sweep_on_planes(route, problem, sweep, programs, first_final, flags, sweep[:4], segments=segments)
 
 
 @contextlib.contextmanager
@@ -37,8 +47,9 @@ def float32_states(problem: Problem, sweep: Sweep, first_final: int) -> Iterator
 
 
 def launch_sweep_on_planes(
-    route: Route, problem: Problem, sweep: Sweep, programs: int, first_final: int, flags: int, operands: Sequence[Any]
-) -> None:
+    route: Route, problem: Problem, sweep: Sweep, programs: int, first_final: int, flags: int, operands: Sequence[Any],
+    **more: int,
+) -> None:  # fmt: skip
     """For a kernel that reads the planes of decay_kernel.py.
 
     `operands` are the values, keys, queries and gate, in the form that the kernel takes.
@@ -47,7 +58,7 @@ def launch_sweep_on_planes(
         decays = problem.decays(BLOCK)
         values = route.bind(
             problem=problem, sweep=sweep, values=operands[0], keys=operands[1], queries=operands[2], gate=operands[3],
-            out=sweep.out, decays=decays, programs=programs, flags=flags, **states,
+            out=sweep.out, decays=decays, programs=programs, flags=flags, **states, **more,
         )  # fmt: skip
         problem.launch(route, programs, values)
 

@@ -212,7 +212,7 @@ def _mma(
         targets=NVIDIA_BUT_HOPPER,
         twin_on=HOPPER,
         family="sm80",
-        max_local_bytes=96,  # the most that ptxas takes on any target is 80
+        max_local_bytes=128 if step == "sweep" else 96,  # the states alone take half of a sweep's registers
         matrix_units=True,
         scales_state=dtype == "fp16",
         **route,
@@ -220,12 +220,12 @@ def _mma(
 
 
 def _mma_sweep(dtype: str, dstate: int) -> Route:
-    key_buffers = 2 if dstate <= 128 else 1  # within 99 KB
+    chains = key_buffers = 2 if dstate <= 128 else 1  # within the registers, and within 99 KB
     return _mma(
-        *("sweep", dtype, (3 + (1 + key_buffers) * dstate // 64) * SMEM_TILE),
-        defines={"DSTATE": dstate, "KEY_BUFFERS": key_buffers, "REVERSE": common.REVERSE},
+        *("sweep", dtype, (3 * chains + (1 + key_buffers) * dstate // 64) * SMEM_TILE),
+        defines={"DSTATE": dstate, "CHAINS": chains, "KEY_BUFFERS": key_buffers, "REVERSE": common.REVERSE},
         suffix=f".n{dstate}",
-        threads=192,
+        threads=256,
         slots=(FORWARD, STATES, REVERSED),
         admits={"max_dstate": dstate},
         args=(
@@ -236,7 +236,7 @@ def _mma_sweep(dtype: str, dstate: int) -> Route:
             *_sweep_args(dtype),
             Arg("room", "i32"),
         ),
-        tile={"tokens": BLOCK, "channels": BLOCK_P, "states": dstate},
+        tile={"tokens": BLOCK, "channels": BLOCK_P, "states": dstate, "chains": chains},
     )
 
 
@@ -273,6 +273,8 @@ class _Vendor(NamedTuple):
 
 # On NVIDIA, tiles that spill a little measured faster than the smaller ones that do not.
 _NVIDIA = _Vendor("nvidia", NVIDIA_BUT_HOPPER, "native", "tf32x3", max_local_bytes=1024)
+# In half precision these serve only GPUs without prebuilt code, which take the Triton routes of sm_80.
+_UNBUILT = _NVIDIA._replace(targets=("sm_80",))
 _CDNA = _Vendor("cdna", CDNA, "native", "fma", max_registers=512)  # its accumulation registers count too
 _RDNA = _Vendor("rdna", RDNA, "fma", "fma")
 
@@ -310,6 +312,7 @@ def _sweep(
             Arg("out", f"*{dtype}", 16),
             *args("decays initial", "*fp32"),
             *_sweep_args(dtype),
+            Arg("segments", "i32"),
         ),
         tile={"tokens": BLOCK, "channels": channels, "states": states},
     )
@@ -317,8 +320,8 @@ def _sweep(
 
 def _portable_sweeps() -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
-        yield _sweep(_NVIDIA, dtype, 128, channels=64, states=128, terms=64, warps=4, stages=2)
-        yield _sweep(_NVIDIA, dtype, 256, channels=32, states=128, terms=64, warps=4, stages=1)
+        yield _sweep(_UNBUILT, dtype, 128, channels=64, states=128, terms=64, warps=4, stages=2)
+        yield _sweep(_UNBUILT, dtype, 256, channels=32, states=128, terms=64, warps=4, stages=1)
         yield _sweep(_CDNA, dtype, 256, channels=32, states=64, terms=64, warps=4, stages=1)
     yield _sweep(_NVIDIA, "fp32", 128, channels=64, states=32, terms=32, warps=4, stages=1)
     yield _sweep(_NVIDIA, "fp32", 256, channels=32, states=32, terms=32, warps=4, stages=1)
@@ -362,8 +365,8 @@ def _projections(vendor: _Vendor, dtype: str, states: int, terms: int, warps: in
 
 def _chunk_products() -> Iterator[Route]:
     for dtype in ("bf16", "fp16"):
-        yield _pairs(_NVIDIA, dtype, terms=64, warps=4, stages=3)
-        yield _projections(_NVIDIA, dtype, states=64, terms=64, warps=4, stages=3)
+        yield _pairs(_UNBUILT, dtype, terms=64, warps=4, stages=3)
+        yield _projections(_UNBUILT, dtype, states=64, terms=64, warps=4, stages=3)
     yield _pairs(_NVIDIA, "fp32", terms=32, warps=4, stages=1)
     yield _projections(_NVIDIA, "fp32", states=64, terms=32, warps=4, stages=1)
     for dtype in DTYPES:

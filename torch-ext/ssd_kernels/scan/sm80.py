@@ -7,21 +7,25 @@ from types import SimpleNamespace
 from ..common.routes import CHUNK, MAX_SEGMENTS
 from ..runtime.launcher import MAX_PROGRAMS
 from ..runtime.route import Route
-from .portable import PROGRAMS_PER_SM, float32_states, launch_chunks, launch_pairs
+from ..runtime.tensors import ceil_div
+from .portable import float32_states, launch_chunks, launch_pairs, room_for_segments
 from .problem import Problem, Sweep
 
 __all__ = ["launch_pairs", "launch_projections", "launch_sweep"]
+
+# Programs stride over the work. An SM holds one at a time, so even those that find none take their turn.
+PROGRAMS_PER_SM = 8
 
 
 def launch_sweep(route: Route, problem: Problem, sweep: Sweep, items: int, first_final: int, flags: int) -> None:
     """SMs that would be idle take later segments of the sequences, whose first states they compute again."""
     if items > MAX_PROGRAMS:
         raise ValueError(f"the call may have {items} sequences·heads·⌈headdim/64⌉, above {MAX_PROGRAMS}; split it")
-    sms = problem.device.sm_count
+    sms, lists = problem.device.sm_count, problem.max_spans * problem.groups
+    bunches = lists * ceil_div(items // max(lists, 1), route.tile["chains"])
+    room = room_for_segments(problem, sweep)
+    programs = min(bunches + min(bunches * (MAX_SEGMENTS - 1), room), sms * PROGRAMS_PER_SM)
     with float32_states(problem, sweep, first_final) as states:
-        in_place = states["initial"] is not None and states["initial"] is states["final"]
-        room = 0 if in_place or sweep.out is None or problem.length <= CHUNK else sms
-        programs = max(min(items, sms * PROGRAMS_PER_SM), min(items * MAX_SEGMENTS, 2 * room))
         values = route.bind(
             problem=problem, sweep=sweep, values=sweep.values, keys=sweep.keys, queries=sweep.queries, gate=sweep.gate,
             out=sweep.out, programs=programs, flags=flags, room=room, **states,

@@ -15,6 +15,9 @@ of the state. Either sweep leaves its state in `checkpoints`, if given, every CH
 As an operand or a checkpoint, the state is rounded to the inputs' dtype. In fp16, a channel that would overflow is
 divided by a power of two first. Its output is multiplied by that again, and a checkpoint's goes to `row_scales`.
 
+A walk is cut into `segments`, each for a program of its own, and no bit depends on that. A segment computes its first
+state again, by visits that leave out the output. A sweep with no `out` has only such visits.
+
 values, gate, out: (batch, length, heads, headdim). keys, queries: (batch, length, groups, dstate).
 initial, final: float32 (slots, heads, headdim, dstate).
 The program holds CHANNELS of headdim, as SLICES tiles of STATES.
@@ -29,6 +32,7 @@ from ..runtime.triton_math import code_at, dot, given, load_any, narrow, sigmoid
 from . import common_kernels as common
 from .common_kernels import BLOCK, CHUNK
 
+_LOG2_SEGMENT_RATIO = tl.constexpr(-0.5)  # of their lengths, if a visit without output takes 0.3 of one with
 _TF32_MAX = tl.constexpr((2 - 2**-10) * 2.0**127)
 
 
@@ -42,7 +46,7 @@ def ssd_sweep(
     initial: tl.tensor, D: tl.tensor, final: tl.tensor, checkpoints: tl.tensor, row_scales: tl.tensor,
     spans: tl.tensor, batch: tl.tensor, length: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     headdim: tl.tensor, dstate: tl.tensor, first_final: tl.tensor, programs: tl.tensor, flags: tl.tensor,
-    slot_gap: tl.tensor,
+    slot_gap: tl.tensor, segments: tl.tensor,
     CHANNELS: tl.constexpr, STATES: tl.constexpr, SLICES: tl.constexpr, TERMS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = values.dtype.element_ty
@@ -51,14 +55,15 @@ def ssd_sweep(
     tokens = (batch * length).to(tl.int64)
     n = tl.arange(0, STATES)
 
-    items = common.span_count(spans, batch).to(tl.int64) * heads * parts
-    for item in tl.range(tl.program_id(0).to(tl.int64), items, programs, disable_licm=True):
-        item = tl.cast(item, tl.int64)
+    items = common.span_count(spans, batch).to(tl.int64) * heads * parts * segments
+    for index in tl.range(tl.program_id(0).to(tl.int64), items, programs, disable_licm=True):
+        item, segment = tl.cast(index, tl.int64) // segments, (tl.cast(index, tl.int64) % segments).to(tl.int32)
         head = (item // parts % heads).to(tl.int32)
         group = head // (heads // groups)
         p = (item % parts).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS)
         start, end, opening, closing = common.read_span(spans, (item // parts // heads).to(tl.int32), length)
         source, sink = tl.where(reverse, closing, opening), tl.where(reverse, opening, closing)
+        sink = tl.where(segment == segments - 1, sink, -1)
         row = start // tl.maximum(length, 1)
         steps, plane = decays + head * tokens, heads * tokens
 
@@ -80,37 +85,41 @@ def ssd_sweep(
 
         scale, inverse = _scales(state)
         blocks = tl.cdiv(end - start, BLOCK)
-        for visit in tl.range(blocks, disable_licm=True):
+        first_own = _cut(blocks, segment, segments)
+        for visit in tl.range(_cut(blocks, segment + 1, segments), disable_licm=True):
             first = start + tl.where(reverse, blocks - 1 - visit, visit) * BLOCK
             i, last = first + tl.arange(0, BLOCK), tl.minimum(first + BLOCK, end) - 1
 
-            y = tl.zeros((BLOCK, CHANNELS), tl.float32)
-            for s in tl.range(SLICES, disable_licm=True):
-                if SLICES == 1 or s * STATES < dstate:
-                    query = _tile(own_queries, queries_token, i, end, s * STATES + n, depth)
-                    y = dot(query, _rounded(state[0], inverse, dtype), y, PRECISION)
-                state = state[1:] + state[:1]
-            y *= _weight(steps, plane, i, last, reverse, dtype)[:, None]
-            if dtype == tl.float16:
-                y *= scale[None, :]
+            y, has_output = tl.zeros((BLOCK, CHANNELS), tl.float32), given(out) & (visit >= first_own)
+            if has_output:
+                for s in tl.range(SLICES, disable_licm=True):
+                    if SLICES == 1 or s * STATES < dstate:
+                        query = _tile(own_queries, queries_token, i, end, s * STATES + n, depth)
+                        y = dot(query, _rounded(state[0], inverse, dtype), y, PRECISION)
+                    state = state[1:] + state[:1]
+                y *= _weight(steps, plane, i, last, reverse, dtype)[:, None]
+                if dtype == tl.float16:
+                    y *= scale[None, :]
 
-            for piece in tl.range(0, BLOCK, TERMS, disable_licm=True):
-                j = first + piece + tl.arange(0, TERMS)
-                scores = tl.zeros((BLOCK, TERMS), tl.float32)
-                for column in tl.range(0, STATES if SLICES == 1 else depth, STATES, disable_licm=True):
-                    columns = tl.multiple_of(column, STATES) + n
-                    left = _tile(own_queries, queries_token, i, end, columns, depth)
-                    scores = dot(left, tl.trans(_tile(own_keys, keys_token, j, end, columns, depth)), scores, PRECISION)
-                gap = common.log2_decay_between(steps + plane, plane, i[:, None], j[None, :], end, dtype)
-                step_i, step_j = tl.load(steps + i, i < end, other=0.0), tl.load(steps + j, j < end, other=0.0)
-                mix = tl.exp2(tl.where(reverse, -gap, gap)) * tl.where(reverse, step_i[:, None], step_j[None, :])
-                causal = tl.where(reverse, -j, j)[None, :] <= tl.where(reverse, -i, i)[:, None]
-                mixed_in = _tile(own_values, values_token, j, end, p, width)
-                if PRECISION == "tf32x3":  # it would round the largest values to Inf, and 0·Inf spoils earlier tokens
-                    finite = tl.abs(mixed_in) < float("inf")
-                    mixed_in = tl.where(finite, tl.clamp(mixed_in, -_TF32_MAX, _TF32_MAX), mixed_in)
-                y = dot(narrow(tl.where(causal, scores * mix, 0.0), dtype), mixed_in, y, PRECISION)
-            y = tl.fma(widen(_tile(own_values, values_token, i, end, p, width)), skip[None, :], y)
+                for piece in tl.range(0, BLOCK, TERMS, disable_licm=True):
+                    j = first + piece + tl.arange(0, TERMS)
+                    scores = tl.zeros((BLOCK, TERMS), tl.float32)
+                    for column in tl.range(0, STATES if SLICES == 1 else depth, STATES, disable_licm=True):
+                        columns = tl.multiple_of(column, STATES) + n
+                        left = _tile(own_queries, queries_token, i, end, columns, depth)
+                        right = _tile(own_keys, keys_token, j, end, columns, depth)
+                        scores = dot(left, tl.trans(right), scores, PRECISION)
+                    gap = common.log2_decay_between(steps + plane, plane, i[:, None], j[None, :], end, dtype)
+                    step_i, step_j = tl.load(steps + i, i < end, other=0.0), tl.load(steps + j, j < end, other=0.0)
+                    mix = tl.exp2(tl.where(reverse, -gap, gap)) * tl.where(reverse, step_i[:, None], step_j[None, :])
+                    causal = tl.where(reverse, -j, j)[None, :] <= tl.where(reverse, -i, i)[:, None]
+                    mixed_in = _tile(own_values, values_token, j, end, p, width)
+                    # TF32 would round the largest values to Inf, and 0·Inf spoils earlier tokens.
+                    if PRECISION == "tf32x3":
+                        finite = tl.abs(mixed_in) < float("inf")
+                        mixed_in = tl.where(finite, tl.clamp(mixed_in, -_TF32_MAX, _TF32_MAX), mixed_in)
+                    y = dot(narrow(tl.where(causal, scores * mix, 0.0), dtype), mixed_in, y, PRECISION)
+                y = tl.fma(widen(_tile(own_values, values_token, i, end, p, width)), skip[None, :], y)
 
             decay = tl.exp2(common.log2_decay_through(steps + plane, plane, last, end, dtype))
             for s in tl.range(SLICES, disable_licm=True):
@@ -129,7 +138,7 @@ def ssd_sweep(
                 scale, inverse = _scales(state)
 
             boundary = tl.where(reverse, first, first + BLOCK)
-            if given(checkpoints) & ((boundary - start) % CHUNK == 0) & (visit < blocks - 1):
+            if given(checkpoints) & ((boundary - start) % CHUNK == 0) & (visit >= first_own) & (visit < blocks - 1):
                 slot = common.checkpoint_slot(boundary)
                 if dtype == tl.float16:
                     tl.store(row_scales + (slot.to(tl.int64) * heads + head) * width + p, scale, p < width)
@@ -138,19 +147,27 @@ def ssd_sweep(
                     tl.store(checkpoints + base + at, _rounded(state[0], inverse, dtype), mask)
                     state = state[1:] + state[:1]
 
-            if given(gate):
-                z = widen(_tile(own_gate, gate_token, i, end, p, width))
-                y *= z * sigmoid(z)
-            # The sign of a zero could otherwise depend on later tokens, through their masked products.
-            y = tl.where(y == 0, 0.0, y)
-            out_at = (i.to(tl.int64) * heads + head)[:, None] * width + p[None, :]
-            tl.store(out + out_at, narrow(y, dtype), (given(out) & (i < end))[:, None] & (p < width)[None, :])
+            if has_output:
+                if given(gate):
+                    z = widen(_tile(own_gate, gate_token, i, end, p, width))
+                    y *= z * sigmoid(z)
+                # The sign of a zero could otherwise depend on later tokens, through their masked products.
+                y = tl.where(y == 0, 0.0, y)
+                out_at = (i.to(tl.int64) * heads + head)[:, None] * width + p[None, :]
+                tl.store(out + out_at, narrow(y, dtype), (i < end)[:, None] & (p < width)[None, :])
 
         if given(final) & (sink >= first_final):
             for s in tl.range(SLICES, disable_licm=True):
                 base, at, mask = _state_tile(sink - first_final, head, s * STATES + n, p, heads, headdim, dstate)
                 tl.store(final + (base + sink * slot_gap) + at, state[0], mask)
                 state = state[1:] + state[:1]
+
+
+@triton.jit
+def _cut(blocks: tl.tensor, segment: tl.tensor, segments: tl.tensor) -> tl.tensor:
+    """The visits before a segment's own. Later segments are shorter, so that all end together."""
+    share = (1 - tl.exp2(segment * _LOG2_SEGMENT_RATIO)) / (1 - tl.exp2(segments * _LOG2_SEGMENT_RATIO))
+    return tl.where(segment == segments, blocks, (blocks * share).to(tl.int32))
 
 
 @triton.jit

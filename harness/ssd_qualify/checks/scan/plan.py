@@ -294,13 +294,15 @@ def _wraps(scope: Scope) -> bool:
 
 def _recomputes(scope: Scope) -> bool:
     """Whether this is a sweep that gives idle SMs later segments, and hands no state on."""
-    return scope.route.get("family") == "sm80" and bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
+    is_cut = any(argument["name"] in ("room", "segments") for argument in scope.route.get("args", ()))
+    return is_cut and bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
 
 
 def _segmented(scope: Scope) -> list[Params]:
-    """From three segments to the most, of which some are empty."""
-    sizes = ((1, 260), (3, 1100), (21, 700))[: None if scope.full else 1]
-    return [{"batch": 1, "heads": heads, "groups": 1, "length": length, "decay": "slow"} for heads, length in sizes]
+    """From the most segments, of which some are empty, to a few, and then a few rounds of which the last is cut."""
+    sizes = ((1, 1, 260, 32), (1, 3, 1100, 72), (1, 21, 700, 64), (3, 97, 300, 8))[: None if scope.full else 1]
+    shared = {"groups": 1, "decay": "slow"}
+    return [{**shared, **dict(zip(("batch", "heads", "length", "headdim"), each, strict=True))} for each in sizes]
 
 
 def _wrapped(scope: Scope) -> Params:
@@ -332,6 +334,8 @@ def _handoffs(scope: Scope) -> Cases:
 def _schedules(scope: Scope) -> Cases:
     if scope.slots & _LOOKAHEAD:
         yield "", {"base": _base(scope), "variants": [*_few_chains(scope), {**_few_chains(scope)[0], "heads": 21}]}
+    elif _recomputes(scope) and scope.route["language"] == "triton":  # which cuts no table of spans
+        yield "", {"base": _base(scope), "variants": _segmented(scope)[:2]}
     elif _wraps(scope):
         whole, rounds = (
             {"length": 12 * scope.fit("dstate", 256)},
