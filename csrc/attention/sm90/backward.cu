@@ -3,18 +3,14 @@
 // A tile is 128 tokens of one head, and owns their gradients, so nothing is atomic. It keeps its own pair of operands,
 // (q, d_out) or (k, v), in shared memory, while the other pair streams past in blocks. The kernel is persistent. One
 // warp schedules tiles and loads their own pair, one loads the blocks, and each of two warpgroups owns 64 tokens.
-//
-// A tile of keys meets a squad, which is up to SQUAD heads of its group, so that few key heads still fill the GPU. If a
-// group has several squads, their shares are float32, and totals.cu adds them. It takes the blocks from the last to the
-// first, so that causal tiles which start together read the same ones, from L2.
+#include "attention/backward_tile.cuh"
 #include "attention/sm90/products.cuh"
 #include "attention/sm90/scheduler.cuh"
-#include "attention/sm90/sequences.cuh"
 #include "common/store_tile.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/tma.cuh"
 
-constexpr int ROWS = 128, CONSUMER_WARPS = 8;
+constexpr int CONSUMER_WARPS = 8;
 constexpr u32 OWN_BYTES = PARTS * part_bytes(ROWS), BLOCK_BYTES = PARTS * part_bytes(BLOCK);
 
 struct Shared {
@@ -24,51 +20,6 @@ struct Shared {
   char tile_ring[Ring<TILES_AHEAD>::BYTES], own_ring[Ring<OWN_STAGES>::BYTES], other_ring[Ring<STAGES>::BYTES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the route declares too little shared memory");
-
-// How far a tile's tokens see, or are seen, into the other side.
-struct Reach { int before, after; };
-
-DEVICE Reach reach_of(const Sequences& all) {
-  return OF_KEYS ? Reach{all.ahead, all.behind} : Reach{all.behind, all.ahead};
-}
-
-DEVICE int own_heads(const Sequences& all) { return OF_KEYS ? all.heads / u32(all.group) : all.heads; }
-DEVICE int squads_of(const Sequences& all) { return OF_KEYS ? (all.group + SQUAD - 1) / u32(SQUAD) : 1; }
-
-// The steps of a tile, whose `piece` is its squad.
-struct Steps {
-  int heads, left, block, turn = 0;
-
-  DEVICE Steps(const Sequences& all, int squad, int begin, int end)
-      : heads(OF_KEYS ? min(all.group - squad * SQUAD, SQUAD) : 1), left(heads * (end - begin)),
-        block(OF_KEYS ? end - 1 : begin) {}
-
-  // Returns whether there is another.
-  DEVICE bool advance() {
-    if (!OF_KEYS) ++block;
-    else if (++turn == heads) turn = 0, --block;
-    return --left;
-  }
-};
-
-// The host has zeroed the gradients of tokens that no tile covers.
-DEVICE Tile locate(const Sequences& all, const Schedule& schedule, Schedule::Item item) {
-  const int track = item.track / u32(squads_of(all)), heads = own_heads(all), row = track / u32(heads);
-  int slot = OF_KEYS ? item.rank : schedule.slots - 1 - item.rank, sequence = row;
-  if (all.are_packed())
-    sequence = all.find(slot, OF_KEYS ? all.key_starts : all.offsets, OF_KEYS ? all.capacity : all.queries, ROWS);
-  Range queries = all.queries_of(sequence);
-  const Range keys = all.keys_of(sequence);
-  const int blind = max(queries.count - keys.count - all.ahead, 0);  // left padding, which must not shift the blocks
-  queries.start += blind, queries.count -= blind;
-  const Range own = OF_KEYS ? keys : queries, other = OF_KEYS ? queries : keys;
-  const int tokens = min(own.count - slot * ROWS, ROWS), position = other.count - own.count + slot * ROWS;
-  const int low = max(position - reach_of(all).before, 0);
-  const int high = min(position + tokens + reach_of(all).after, other.count);
-  return {low < high ? max(tokens, 0) : 0, low / BLOCK, (high - 1) / BLOCK + 1, position, other.count,
-          own.start + slot * ROWS, track - row * heads, row, other.start, sequence,
-          item.track - track * squads_of(all)};
-}
 
 // Loads TOKENS rows of both operands of a pair, a box for each lane. Only `count` tokens belong to the sequence. The
 // rest of a box is zeros, and a box with none of them repeats the first, so that no neighbour's NaN gets in.

@@ -7,32 +7,9 @@
 // A warpgroup starts the scores of a block together with the weighted sum of the block before, and computes the softmax
 // under the latter. Warpgroups take turns to start theirs, so that one's products also run under another's softmax.
 #include "attention/sm90/forward_pipeline.cuh"
-#include "attention/sm90/forward_softmax.cuh"
+#include "attention/softmax.cuh"
 #include "common/store_tile.cuh"
 #include "ptx/griddepcontrol.cuh"
-
-// With `partial_sums`, a tile covers one piece, and combine.cu joins them.
-struct Results {
-  u16* out;
-  i64 out_row, out_token, out_head;
-  float *lse, *partial_sums, *partial_totals;
-  int pieces;
-};
-
-DEVICE Tile locate(const Sequences& all, const Schedule& schedule, Schedule::Item item, int pack, bool is_split) {
-  const int size = ROWS / u32(pack), packs = all.heads / u32(pack), row = item.track / u32(packs);
-  int slot = schedule.slots - 1 - item.rank;
-  const int sequence = all.are_packed() ? all.find(slot, all.offsets, all.queries, size) : row;
-  const Range queries = all.queries_of(sequence), keys = all.keys_of(sequence);
-  const int tokens = max(min(queries.count - slot * size, size), 0);
-  const int position = keys.count - queries.count + slot * size;
-  int low = max(position - all.behind, 0), high = min(position + tokens + all.ahead, keys.count);
-  if (is_split) low = max(low, item.piece * PIECE), high = min(high, (item.piece + 1) * PIECE);
-  const bool sees_keys = low < high;
-  return {sees_keys || !is_split ? tokens : 0, sees_keys ? low / BLOCK : 0, sees_keys ? (high - 1) / BLOCK + 1 : 0,
-          position, keys.count, queries.start + slot * size, (item.track - row * packs) * pack, row, keys.start,
-          sequence, item.piece};
-}
 
 struct Consumer {
   Pipeline pipe;
@@ -75,7 +52,7 @@ struct Consumer {
     Fragment weights[BLOCK / 64];
     Softmax softmax;
     float kept[2];
-    const Totals totals{reinterpret_cast<float4*>(pipe.shared.totals[warp]) + lane_index()};
+    const Totals<32> totals{reinterpret_cast<float4*>(pipe.shared.totals[warp]) + lane_index()};
 
     const auto start_block = [&] {
       start_scores<ROWS>(scores, pipe.q_stage() + warpgroup() * part_bytes(64), pipe.k_stage());

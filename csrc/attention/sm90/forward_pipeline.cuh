@@ -1,11 +1,11 @@
 // The shared memory of forward.cu, and the warps that fill it.
 #pragma once
+#include "attention/forward_tile.cuh"
 #include "attention/sm90/products.cuh"
 #include "attention/sm90/scheduler.cuh"
-#include "attention/sm90/sequences.cuh"
 #include "ptx/tma.cuh"
 
-constexpr int ROWS = 64 * WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS, PIECE_BLOCKS = PIECE / BLOCK;
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, PIECE_BLOCKS = PIECE / BLOCK;
 constexpr u32 Q_BYTES = PARTS * part_bytes(ROWS), BLOCK_BYTES = PARTS * part_bytes(BLOCK);
 constexpr u32 TOTALS_BYTES = 16 * HEADDIM * 4;  // of one warp
 
@@ -40,18 +40,6 @@ struct Pipeline {
     q.initialise(1, CONSUMER_WARPS), k.initialise(1, CONSUMER_WARPS), v.initialise(32, CONSUMER_WARPS);
     UNROLL for (int stage = 0; stage < STAGES; ++stage) mbarrier_init(v_landed() + 8 * stage, 1);
   }
-};
-
-// The keys that every query of a tile sees, and the blocks that hold no others. The other blocks are the tile's edges.
-struct Interior {
-  int first_key, end_key, begin, end;
-
-  DEVICE Interior(const Sequences& all, const Tile& tile)
-      : first_key(max(tile.position + tile.tokens - 1 - all.behind, 0)),
-        end_key(max(min(tile.position + all.ahead + 1, tile.length), 0)),
-        begin(u32(first_key + BLOCK - 1) / BLOCK), end(u32(end_key) / BLOCK) {}
-
-  DEVICE bool holds(int block) const { return block >= begin && block < end; }
 };
 
 // The parts that hold a channel. TMA fills the rest of the last with zeros.

@@ -1,5 +1,6 @@
 // Hands the tiles of a call to the thread blocks of a persistent grid, and within a block to each of its warps.
 #pragma once
+#include "attention/tile.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/warp.cuh"
@@ -30,11 +31,6 @@ struct Ring {
   }
 };
 
-// A tile is `tokens` tokens of one sequence, and meets the blocks from `begin` to before `end` of its other side: keys
-// for a tile of queries, and queries for a tile of keys. `position` is that of its first token, counted as the other
-// side's `length` tokens are. A tile with no tokens is the last.
-struct alignas(16) Tile { int tokens, begin, end, position, length, token, head, row, start, sequence, piece; };
-
 constexpr int TILES_AHEAD = 4;
 
 struct TileQueue {
@@ -56,23 +52,11 @@ struct TileQueue {
   }
 };
 
-#define SCHEDULE_PARAMETERS u32 *counter, u32 items, u32 tracks, u32 slots, u32 section, u32 last_section
-#define SCHEDULE_ARGUMENTS counter, items, tracks, slots, section, last_section
+#define SCHEDULE_PARAMETERS u32 *counter, ORDER_PARAMETERS
+#define SCHEDULE_ARGUMENTS {ORDER_ARGUMENTS}, counter
 
-// A track is a row's head, or the heads that share a tile, and has `slots` tiles. A section of tracks, whose keys fit
-// L2 together, is finished before the next. Within it the tiles go in order of rank, which puts the longest first.
-// The last section, from track `last_section` on, is large enough for its short tiles to even out the SMs.
-struct Schedule {
-  u32 *counter, items, tracks, slots, section, last_section;
-
-  struct Item { int track, rank, piece; };
-
-  DEVICE Item operator[](u32 index) const {
-    const u32 piece = index / (tracks * slots), within = index - piece * tracks * slots;
-    const u32 first = min(within / (section * slots) * section, last_section), rest = within - first * slots;
-    const u32 size = first < last_section ? section : tracks - first;
-    return {int(first + rest % size), int(rest / size), int(piece)};
-  }
+struct Schedule : Order {
+  u32* counter;
 
   // Run by one warp. `locate` gives an item's tile, or one with no tokens, and `begin` follows each tile's publication.
   //

@@ -1,4 +1,4 @@
-"""What attention's Triton kernels share. csrc/attention/sm90/sequences.cuh finds sequences in the same way."""
+"""What attention's Triton kernels share. csrc/attention/sequences.cuh finds sequences in the same way."""
 
 import triton
 import triton.language as tl

@@ -12,12 +12,12 @@ from ..runtime.dispatch import Selector
 from ..runtime.launcher import launch
 from ..runtime.tape import empty
 from ..runtime.tensors import DTYPE_NAMES, VECTOR, ceil_div, dtype_code, padded
-from . import portable, sm90
+from . import portable, sm80, sm90
 from .call import Call
 from .problem import LOG2_E, Sequences, Tiling, pack_of, pages_of, sequences_of
 from .routes import COMBINE, FORWARD, MEANS, OF_KEYS, OF_QUERIES, PIECE, ROUTES
 
-FAMILIES: dict[str, Any] = {"portable": portable, "sm90": sm90}
+FAMILIES: dict[str, Any] = {"portable": portable, "sm80": sm80, "sm90": sm90}
 MAX_PARTIALS = 2**25  # floats in the workspace of a split call. One that would need more has tiles enough as it is.
 
 _select = Selector(ROUTES)
@@ -70,7 +70,7 @@ def _attend(call: Call, out: Operand, lse: torch.Tensor | None) -> None:
         scale=call.score_scale() * LOG2_E, pack=tiling.pack, pieces=tiling.pieces, **shared,
     )  # fmt: skip
     if tiling.pieces > 1:
-        combine = _select(device, COMBINE, dtype=dtype, family=route.family)
+        combine = _select(device, COMBINE, dtype=dtype, language="triton" if family is portable else "cuda")
         family.launch_combine(combine, route, device, pieces=tiling.pieces, **shared)
 
 

@@ -11,6 +11,7 @@ from ..runtime.launcher import launch
 from ..runtime.route import Route
 from ..runtime.tensors import ceil_div, dtype_code
 from .problem import Pages, Sequences, Tiling
+from .routes import PAIRS
 
 
 def _parts(route: Route, sequences: Sequences) -> int:
@@ -37,5 +38,5 @@ def launch_backward(
     batch, tokens, heads, _ = pairs[0].shape
     tracks, slots = batch * heads, sequences.slots(tokens, route.tile["rows"])
     programs = tracks * slots * _parts(route, sequences) * (1 if values["dv"] is None else 2)
-    values.update(zip(("own_scored", "own_paired", "other_scored", "other_paired"), pairs))
+    values.update(zip(PAIRS.split(), pairs))
     launch(route, device, (programs, 1, 1), route.bind(sequences=sequences, tracks=tracks, slots=slots, **values))

@@ -15,7 +15,7 @@ MEANS, OF_QUERIES, OF_KEYS, TOTALS = (f"attention_backward.{step}" for step in (
 
 MAX_HEADDIM = 256
 PIECE = 1024  # keys whose sums start afresh, so that another SM can take them
-SQUAD = 4  # heads of a group whose terms of dk and dv one of Hopper's tiles sums
+SQUAD = 4  # heads of a group whose terms of dk and dv one tile of the CUDA C++ kernels sums
 LOWEST = -3e38  # a softmax's peak until it has seen a key. Unlike -inf, it can be subtracted from itself.
 
 # Each is given as a tuple of problem.py, whose first fields these are.
@@ -31,8 +31,9 @@ _PAGES = items(
 )
 _PARTIALS = args("partial_sums partial_totals", "*fp32", 16)
 _SCALES = args("scale gradient_scale", "fp32")
-_SCHEDULE = (Arg("counter", "*i32"), *args("items tracks slots section last_section", "i32"))
-_PAIRS = "own_scored own_paired other_scored other_paired"
+_ORDER = args("items tracks slots section last_section", "i32")
+_SCHEDULE = (Arg("counter", "*i32"), *_ORDER)
+PAIRS = "own_scored own_paired other_scored other_paired"
 
 
 def _operands(names: str, type: str) -> tuple[Arg, ...]:
@@ -51,80 +52,112 @@ def _backward_args(dtype: str) -> tuple[Arg, ...]:
     return *args("gradient dv", f"*{dtype}", 16), *args("lse means", "*fp32"), *_SCALES, *_SEQUENCES
 
 
-def _cuda(kernel: str, dtype: str, threads: int, shared: int = 0, **defines: Any) -> CudaSource:
+def _cuda(file: str, function: str, dtype: str, threads: int, shared: int = 0, **defines: Any) -> CudaSource:
     defines.update(BF16=int(dtype == "bf16"), PIECE=PIECE, LOWEST=f"{LOWEST}f", THREADS=threads, SHARED_BYTES=shared)
-    return CudaSource(f"attention/sm90/{kernel}.cu", f"attention_{kernel}_hopper", defines, threads, shared)
+    return CudaSource(f"attention/{file}.cu", f"attention_{function}", defines, threads, shared)
 
 
-def _hopper(slot: str, dtype: str, headdim: int, source: CudaSource, **route: Any) -> Route:
-    name, admits = f"attention.{slot.partition('.')[2]}.hopper.{dtype}.d{headdim}", {"max_headdim": headdim}
+def _native(
+    family: str, slot: str, dtype: str, threads: int, shared: int, defines: dict[str, int], **route: Any
+) -> Route:
+    """Of Hopper's family, "sm90", or of the one for other NVIDIA GPUs, "sm80"."""
+    word, headdim = "hopper" if family == "sm90" else "mma", defines["HEADDIM"]
+    kernel, tile = "backward", {"rows": defines["ROWS"], "keys": defines["BLOCK"], "channels": headdim}
+    more: dict[str, Any] = {"SQUAD": SQUAD, "OF_KEYS": int(slot == OF_KEYS)}
+    if slot == FORWARD:
+        kernel, tile, more = "forward", {**tile, "piece": PIECE}, {"SLACK": "8.f"}
     return Route(
-        name, (slot,), {"dtype": dtype, **admits}, source, targets=HOPPER, family="sm90", matrix_units=True, **route
+        name=f"attention.{slot.partition('.')[2]}.{word}.{dtype}.d{headdim}",
+        slots=(slot,),
+        admits={"dtype": dtype, "max_headdim": headdim},
+        source=_cuda(f"{family}/{kernel}", f"{kernel}_{word}", dtype, threads, shared, **defines, **more),
+        targets=HOPPER if family == "sm90" else NVIDIA_BUT_HOPPER,
+        twin_on=() if family == "sm90" else HOPPER,
+        tile=tile,
+        family=family,
+        matrix_units=True,
+        **route,
     )
 
 
 def _hopper_forward(dtype: str, headdim: int, warpgroups: int, block: int, stages: int, q_stages: int) -> Route:
     rows = 64 * warpgroups
     shared = 2 * headdim * (rows * (q_stages + 2) + 2 * stages * block) + 1024
-    defines = {"HEADDIM": headdim, "WARPGROUPS": warpgroups, "BLOCK": block, "STAGES": stages, "Q_STAGES": q_stages}
-    return _hopper(
-        *(FORWARD, dtype, headdim),
-        _cuda("forward", dtype, 128 * (warpgroups + 1), shared, **defines, SLACK="8.f"),
+    defines = {"HEADDIM": headdim, "ROWS": rows, "BLOCK": block, "STAGES": stages, "Q_STAGES": q_stages}
+    return _native(
+        *("sm90", FORWARD, dtype, 128 * (warpgroups + 1), shared, {**defines, "WARPGROUPS": warpgroups}),
         args=(
             *args("q k v", TENSOR_MAP),
             *_forward_args(dtype),
             *_SCHEDULE,
             *args("box_keys box_rows are_read_once", "i32"),
         ),
-        tile={"rows": rows, "keys": block, "channels": headdim, "piece": PIECE},
         max_local_bytes=64 if headdim == 256 else 0,  # the sums alone take half of the registers
     )
 
 
 def _hopper_backward(slot: str, dtype: str, headdim: int, block: int, stages: int, own_stages: int) -> Route:
     shared = 4 * headdim * (128 * own_stages + block * stages) + 8 * block * stages + 9 * 1024
-    defines = {"HEADDIM": headdim, "BLOCK": block, "STAGES": stages, "OWN_STAGES": own_stages}
-    return _hopper(
-        *(slot, dtype, headdim),
-        _cuda("backward", dtype, 384, shared, **defines, SQUAD=SQUAD, OF_KEYS=int(slot == OF_KEYS)),
-        args=(*args(_PAIRS, TENSOR_MAP), *_backward_args(dtype), *_SCHEDULE, Arg("share_size", "i64")),
-        tile={"rows": 128, "keys": block, "channels": headdim},
-    )
+    defines = {"HEADDIM": headdim, "ROWS": 128, "BLOCK": block, "STAGES": stages, "OWN_STAGES": own_stages}
+    arguments = (*args(PAIRS, TENSOR_MAP), *_backward_args(dtype), *_SCHEDULE, Arg("share_size", "i64"))
+    return _native("sm90", slot, dtype, 384, shared, defines, args=arguments)
 
 
 def _hopper_routes(dtype: str) -> Iterator[Route]:
     yield _hopper_forward(dtype, 64, warpgroups=3, block=128, stages=4, q_stages=2)
     yield _hopper_forward(dtype, 128, warpgroups=2, block=128, stages=2, q_stages=1)
     yield _hopper_forward(dtype, 256, warpgroups=1, block=64, stages=2, q_stages=1)
-    yield Route(
-        name=f"attention.combine.hopper.{dtype}",
-        slots=(COMBINE,),
-        admits={"dtype": dtype, "family": "sm90"},
-        source=replace(_cuda("combine", dtype, 128), dependent=True),
-        args=(*_results(dtype), *args("pieces rows", "i32"), *_SEQUENCES),
-        targets=HOPPER,
-        family="sm90",
-        tile={"rows": 4, "piece": PIECE},
-    )
     yield _hopper_backward(OF_QUERIES, dtype, 64, block=128, stages=4, own_stages=2)
     yield _hopper_backward(OF_QUERIES, dtype, 128, block=128, stages=2, own_stages=1)
     yield _hopper_backward(OF_KEYS, dtype, 64, block=128, stages=4, own_stages=2)
     yield _hopper_backward(OF_KEYS, dtype, 128, block=64, stages=4, own_stages=1)
+
+
+def _mma_routes(dtype: str, headdim: int) -> Iterator[Route]:
+    """They come before NVIDIA's Triton routes, which serve wider heads, float32 and GPUs without prebuilt code."""
+    sizes = {"HEADDIM": headdim, "BLOCK": 64}
+    yield _native(
+        *("sm80", FORWARD, dtype, 128, 512 * headdim + 2176, {**sizes, "ROWS": 128}),
+        args=(*_operands("q k v", dtype), *_forward_args(dtype), *_ORDER),
+        max_local_bytes=4 * headdim + 160,  # the closed pieces' sums, and a few spills
+    )
+    for slot, squares in ((OF_QUERIES, 2), (OF_KEYS, 1)):
+        yield _native(
+            *("sm80", slot, dtype, 128, 512 * headdim + 1024, {**sizes, "ROWS": 8192 // headdim, "SQUARES": squares}),
+            args=(*_operands(PAIRS, dtype), *_backward_args(dtype), *_ORDER, Arg("share_size", "i64")),
+            max_local_bytes=64,
+        )
+
+
+def _adding_routes(dtype: str) -> Iterator[Route]:
+    """They follow the CUDA C++ kernels of both families."""
     yield Route(
-        name=f"attention.totals.hopper.{dtype}",
+        name=f"attention.combine.cuda.{dtype}",
+        slots=(COMBINE,),
+        admits={"dtype": dtype, "language": "cuda"},
+        source=replace(_cuda("combine", "combine", dtype, 128), dependent=True),
+        args=(*_results(dtype), *args("pieces rows", "i32"), *_SEQUENCES),
+        targets=NVIDIA,
+        tile={"rows": 4, "piece": PIECE},
+    )
+    yield Route(
+        name=f"attention.totals.cuda.{dtype}",
         slots=(TOTALS,),
         admits={"dtype": dtype},
-        source=_cuda("totals", dtype, 256),
+        source=_cuda("totals", "totals", dtype, 256),
         args=(
             Arg("shares", "*fp32", 16),
             Arg("gradient", f"*{dtype}", 16),
             Arg("vectors", "i64"),
             Arg("squads", "i32"),
         ),
-        targets=HOPPER,
-        family="sm90",
+        targets=NVIDIA,
         tile={"vectors": 256, "heads": SQUAD},
     )
+
+
+def _cuda_routes(dtype: str) -> tuple[Route, ...]:
+    return *_hopper_routes(dtype), *_mma_routes(dtype, 64), *_mma_routes(dtype, 128), *_adding_routes(dtype)
 
 
 class _Tile(NamedTuple):
@@ -143,7 +176,7 @@ def _portable(vendor: str, targets: tuple[str, ...], dtype: str, tile: _Tile, **
     constants = {name.upper(): value for name, value in tile._asdict().items() if name != "warps"}
     counts = args("tracks slots", "i32")
     forward = (*_operands("q k v", dtype), *_forward_args(dtype), *counts)
-    backward = (*_operands(_PAIRS, dtype), *_backward_args(dtype), *counts)
+    backward = (*_operands(PAIRS, dtype), *_backward_args(dtype), *counts)
     for step, slots, arguments in (("forward", (FORWARD,), forward), ("backward", (OF_QUERIES, OF_KEYS), backward)):
         if vendor == "nvidia":  # Hopper has kernels of its own, but not for float32, or a wide head's gradients
             targets = NVIDIA_BUT_HOPPER if step == "forward" and dtype != "fp32" else NVIDIA
@@ -171,12 +204,12 @@ def _portable_routes(dtype: str) -> Iterator[Route]:
 
 
 ROUTES = (
-    *(route for dtype in ("bf16", "fp16") for route in _hopper_routes(dtype)),
+    *(route for dtype in ("bf16", "fp16") for route in _cuda_routes(dtype)),
     *(route for dtype in DTYPES for route in _portable_routes(dtype)),
     Route(
         name="attention.combine",
         slots=(COMBINE,),
-        admits={"family": "portable"},
+        admits={"language": "triton"},
         source=TritonSource("attention.combine_kernel", "attention_combine", {"CHANNELS": 128}, warps=1),
         args=(
             *_results("i16"),

@@ -30,7 +30,8 @@ def _is_light(scope: Scope) -> bool:
 
 def _headdim(scope: Scope) -> int:
     """The largest for which the route is launched."""
-    return scope.fit("headdim", 128 if "attention_backward.totals" in scope.slots else 256)
+    follows_mma = _joins(scope) and scope.route["language"] == "cuda" and scope.target != "sm_90a"
+    return scope.fit("headdim", 128 if follows_mma or "attention_backward.totals" in scope.slots else 256)
 
 
 def _base(scope: Scope, **changes: Any) -> Params:
@@ -142,8 +143,8 @@ def _soak(scope: Scope) -> Workloads:
         yield "", {**base, "lengths": lengths, "page": 16, "group": 4}, ["key_heads"]
     elif scope.backward:
         lengths = [[count, count] for count in ((300, 513, 129, 250) * 4 if is_quick else (130, 70) * 4)]
-        # The routes of keys launch those of queries too, and the means.
-        if "attention_backward.keys" in scope.slots:
+        # The routes of keys launch those of queries too, and the means. They launch no other twin.
+        if "attention_backward.keys" in scope.slots or scope.is_twin:
             yield "", {**base, "lengths": lengths, "packed": True, "group": 2 if is_quick else 1}, ["key_heads"]
         elif "attention_backward.totals" in scope.slots:
             yield "", {**base, "lengths": lengths[:4], "packed": True, "headdim": 64}, ["key_heads"]

@@ -4,7 +4,7 @@
 #include "ptx/mbarrier.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    attention_totals_hopper(const float4* shares, uint2* gradient, i64 vectors, int squads) {
+    attention_totals(const float4* shares, uint2* gradient, i64 vectors, int squads) {
   const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;
   if (at >= vectors) return;
   float4 sum{};

@@ -1,6 +1,6 @@
 // Joins the pieces that forward.cu has left, with the arithmetic by which it joins them itself. A warp takes one head
-// of one query. It is a dependent launch, and finds its sequence while forward.cu still runs.
-#include "attention/sm90/sequences.cuh"
+// of one query. On Hopper it is a dependent launch, and finds its sequence while forward.cu still runs.
+#include "attention/sequences.cuh"
 #include "ptx/griddepcontrol.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/math.cuh"
@@ -9,7 +9,7 @@
 constexpr int VECTORS = 2;  // of four channels, in each lane
 constexpr int BATCH = 8;    // pieces whose loads are in flight together
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_combine_hopper(
+extern "C" __global__ void __launch_bounds__(THREADS) attention_combine(
     u16* out, i64 out_row, i64 out_token, i64 out_head, float* lse, const float* partial_sums,
     const float* partial_totals, int pieces, int rows, SEQUENCES_PARAMETERS) {
   const Sequences all{SEQUENCES_ARGUMENTS};
@@ -22,7 +22,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_combine_hopper(
   const int low = max(position - behind, 0), high = min(position + 1 + ahead, keys.count);
   const int end = low < high ? (high - 1) / PIECE + 1 : 0;
   const auto channel = [](int vector) { return 128 * vector + 4 * lane_index(); };
+#if __CUDA_ARCH__ == 900
   griddepcontrol_wait();
+#endif
 
   float peak = LOWEST, total = 0.f, sums[VECTORS][4] = {};
   for (int first = low / PIECE; first < end; first += BATCH) {

@@ -1,6 +1,6 @@
 // The running softmax of a thread's two rows. attention/forward_kernel.py gives the order of its sums.
 #pragma once
-#include "attention/sm90/products.cuh"
+#include "attention/rows.cuh"
 
 DEVICE float sum_of_quad(float value) {
   value += __shfl_xor_sync(~0u, value, 1);
@@ -54,13 +54,14 @@ struct Softmax {
   }
 };
 
-// The weighted values of the closed pieces wait in shared memory, since there are no registers for them.
+// The weighted values of the closed pieces wait in memory, since there are no registers for them.
+template <int APART>
 struct Totals {
-  float4* vectors;  // this thread's first
+  float4* vectors;  // this thread's first, and the next are APART apart
 
   DEVICE void add_to(Accumulator (&sums)[PARTS], const Softmax::Shares& shares) const {
     UNROLL for (int i = 0; i < 8 * PARTS; ++i) {
-      const float4 vector = vectors[32 * i];
+      const float4 vector = vectors[APART * i];
       const float closed[4] = {vector.x, vector.y, vector.z, vector.w};
       float* open = sums[i / 8] + i % 8 * 4;
       UNROLL for (int j = 0; j < 4; ++j) open[j] = fmaf(open[j], shares.open[j / 2], closed[j] * shares.closed[j / 2]);
@@ -70,7 +71,7 @@ struct Totals {
   DEVICE void take(Accumulator (&sums)[PARTS]) const {
     UNROLL for (int i = 0; i < 8 * PARTS; ++i) {
       const float* open = sums[i / 8] + i % 8 * 4;
-      vectors[32 * i] = {open[0], open[1], open[2], open[3]};
+      vectors[APART * i] = {open[0], open[1], open[2], open[3]};
     }
     clear(sums);
   }

@@ -1,4 +1,4 @@
-// Where the sequences of a call lie. attention/sequences_kernels.py is the same for Triton.
+// Where the sequences of a call lie. attention/common_kernels.py is the same for Triton.
 #pragma once
 #include "common/base.cuh"
 
