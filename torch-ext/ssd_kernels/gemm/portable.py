@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,8 @@ OP = "tn"  # how a route that admits every op takes its operands
 
 
 def cost(route: Route, device: Device, request: Mapping[str, Any]) -> float:
-    """There is no model of these routes, so the table's order decides."""
-    return 0
+    """There is no model of these routes, so the table's order decides, and any route that has one comes first."""
+    return math.inf
 
 
 def step(route: Route, device: Device, product: Product) -> Step:

@@ -95,6 +95,27 @@ def _cuda_exact(op: str, tile: Tile) -> Route:
     )
 
 
+def _mma(dtype: str, op: str, m: int, n: int, warps: tuple[int, int], stages: int) -> Route:
+    threads, shared = 32 * warps[0] * warps[1], stages * 128 * (m + n)
+    defines = {
+        **{"BF16": int(dtype == "bf16"), "A_K_MAJOR": int(op != "tn"), "B_K_MAJOR": int(op == "nt")},
+        **{"TILE_M": m, "TILE_N": n, "WARPS_M": warps[0], "WARPS_N": warps[1], "STAGES": stages},
+        **{"THREADS": threads, "SHARED_BYTES": shared},
+    }
+    return Route(
+        name=f"gemm_mma_{dtype}_{op}_{m}x{n}",
+        slots=(SLOT,),
+        admits={"dtype": dtype, "op": op, "precision": "exact"},
+        source=CudaSource("gemm/sm80/mma.cu", "gemm_mma", defines, threads, shared),
+        args=product_arguments(dtype),
+        targets=NVIDIA_BUT_HOPPER,
+        twin_on=HOPPER,
+        family="sm80",
+        tile=Tile(m, n, 64)._asdict(),
+        matrix_units=True,
+    )
+
+
 def _portable_exact(tile: Tile) -> Route:
     """Also sm_80's, whose Triton routes serve every NVIDIA GPU that has no prebuilt code."""
     return Route(
@@ -260,6 +281,8 @@ _HALF_SHAPES = {
     "nn": (_paired(256, 2), _paired(192, 1), _paired(128, 2), Shape(64, 64, k_blocks=2)),
     "tn": (_paired(256, 2), _paired(192, 1), _paired(128, 2), Shape(64, 128, out_buffers=2)),
 }
+_LARGE, _THIN = (128, 128, (2, 2), 3), (32, 64, (1, 4), 8)
+_MMA_SHAPES = {"nt": (_LARGE, _THIN), "nn": (_LARGE, _THIN), "tn": (_LARGE, (64, 64, (2, 2), 4))}
 _TF32_SHAPES = (_paired(256, 2), _paired(192, 1), _paired(128, 2), *_NARROW[:2])
 _EXACT_SHAPES = (
     Shape(128, 128, grid=(16, 16)),
@@ -277,7 +300,9 @@ ROUTES: tuple[Route, ...] = (
     _transpose(64),
     _copy(16, 128),
     _ends(256),
-    *_dot("nvidia", HALF, "native", NVIDIA_BUT_HOPPER, Tile(128, 128, 64), warps=8, stages=3),
+    *(_mma(dtype, op, *shape) for dtype in HALF for op in OPS for shape in _MMA_SHAPES[op]),
+    # These serve NVIDIA GPUs that have no prebuilt code, which take the Triton routes of sm_80.
+    *_dot("nvidia", HALF, "native", ("sm_80",), Tile(128, 128, 64), warps=8, stages=3),
     *_dot("nvidia", ("fp32",), "tf32", NVIDIA_BUT_HOPPER, Tile(128, 128, 32), warps=8, stages=3),
     *(_cuda_exact(op, Tile(128, 128, 8)) for op in OPS),
     *_dot("amd", HALF, "native", CDNA + RDNA_WMMA, Tile(128, 128, 32), warps=8, stages=2),

@@ -8,11 +8,11 @@ from typing import Any
 from ..runtime.device import Device
 from ..runtime.dispatch import Selector
 from ..runtime.route import Route
-from . import portable, sm90
+from . import portable, sm80, sm90
 from .routes import ROUTES, SLOT
 from .tuned import TUNED
 
-FAMILIES = {"portable": portable, "sm90": sm90}
+FAMILIES = {"portable": portable, "sm80": sm80, "sm90": sm90}
 
 
 def choose(device: Device, candidates: Sequence[Route], request: Mapping[str, Any]) -> Route:
