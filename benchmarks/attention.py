@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ssd_qualify.checks.attention import oracle
 
-from . import runner, timing
+from . import runner, timing, twins
 from .correctness import TOLERANCE, relative_error
 
 HEADS, PAGE = 32, 16
@@ -46,8 +46,8 @@ SETS = {phase: [Attention(phase, *sizes) for sizes in _PREFILLS] for phase in ("
 DECODES = [Attention("decode", *sizes) for sizes in (*_DECODES, (256, 1024, 8, 128))]
 
 
-def cudnn(*tensors: torch.Tensor) -> torch.Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+def by_torch(backend: SDPBackend, *tensors: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(backend):
         q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return out.transpose(1, 2)
@@ -80,13 +80,13 @@ def check(results: dict[str, Any], inputs: Sequence[torch.Tensor]) -> float:
     return max(errors.values())
 
 
-def measure(bundle: Path, workload: Attention) -> runner.Json:
+def measure(bundle: Path, workload: Attention, peer: SDPBackend = SDPBackend.CUDNN_ATTENTION) -> runner.Json:
     torch.manual_seed(0)
     k, inputs = runner.load(bundle), workload.inputs(timing.DEVICE)
     if workload.phase == "decode":
         calls = {"ours": paged_step(k, inputs)}
     else:
-        functions: dict[str, Any] = {"ours": partial(k.attention, causal=True), "peer": cudnn}
+        functions: dict[str, Any] = {"ours": partial(k.attention, causal=True), "peer": partial(by_torch, peer)}
         calls = {name: partial(step, each, inputs, workload.phase == "backward") for name, each in functions.items()}
     replays = {name: timing.Replay(call) for name, call in calls.items()}
     row: runner.Json = {name: {"off_by": check(replay(), inputs)} for name, replay in replays.items()}
@@ -101,20 +101,30 @@ def measure(bundle: Path, workload: Attention) -> runner.Json:
     return {**row, "speedup": row["peer"]["us"] / row["ours"]["us"]}
 
 
+def measure_twins(bundle: Path, workload: Attention) -> runner.Json:
+    """The peer is torch's flash backend, which has only the same instructions."""
+    k = runner.load(bundle)
+    with twins.forcing(k, twins.names(k.routes(), twins.ATTENTION, dtype="bf16", headdim=workload.headdim)):
+        return measure(bundle, workload, SDPBackend.FLASH_ATTENTION)
+
+
 def describe(row: runner.Json) -> str:
     text = f"{row['ours']['us']:9.1f}{row['ours']['host_us']:9.0f}{row['peer']['us']:9.1f}{row['speedup']:9.2f}"
     return text + (f"{row['floor_us']:9.1f}" if "floor_us" in row else "")
 
 
 def main() -> int:
-    given = runner.parser(__doc__, "attention").parse_args()
+    options = runner.parser(__doc__, "attention")
+    options.add_argument("--twins", action="store_true", help=twins.HELP)
+    given = options.parse_args()
+    timed = measure_twins if given.twins else measure
     known = [*SETS["forward"], *SETS["backward"], *DECODES]
     workloads = runner.choose(known, known, given.only)
     report, worker = runner.Report(given), runner.Worker(given.timeout)
     print(f"{'batch x length x kv x d':<26}" + "".join(f"{column:>9}" for column in COLUMNS), flush=True)
     try:
         for workload in workloads:
-            report.add(workload, worker.run(measure, given.bundle, workload), describe)
+            report.add(workload, worker.run(timed, given.bundle, workload), describe)
     finally:
         worker.close()
     report.data["summary"] = runner.speedups(report.data["rows"], SETS)

@@ -10,7 +10,7 @@ import torch
 
 from ssd_qualify.text import table
 
-from . import runner, timing
+from . import runner, timing, twins
 from .correctness import relative_error
 from .gemm_calls import HOST_CALLS, HostCall
 from .workloads import DTYPES, GEMMS, OTHER_GEMMS, Gemm
@@ -54,6 +54,15 @@ def measure(bundle: Path, workload: Gemm) -> runner.Json:
         for name, ms in times.items()
     } | {"speedup": times["peer"] / times["ours"], "routes": list(dict.fromkeys(item.route for item in launches))}
     return row | {"cycled_speedup": cycled["peer"] / cycled["ours"]} if cycled else row
+
+
+def measure_twin(bundle: Path, workload: Gemm) -> runner.Json:
+    kernels, tf32 = runner.load(bundle), workload.dtype == "tf32"
+    request = {"dtype": "fp32" if tf32 else workload.dtype, "precision": "tf32" if tf32 else "exact", "op": workload.op}
+    with kernels.force_route(
+        twins.product(kernels, timing.DEVICE, m=workload.m, n=workload.n, k=workload.k, **request)
+    ):
+        return measure(bundle, workload)
 
 
 def measure_host(bundle: Path, workload: HostCall) -> runner.Json:
@@ -107,15 +116,18 @@ def summarize(rows: Sequence[runner.Json]) -> list[runner.Json]:
 
 
 def main() -> int:
-    given = runner.parser(__doc__, "gemm").parse_args()
-    known: list[Gemm | HostCall] = [*GEMMS, *OTHER_GEMMS, *HOST_CALLS]
+    options = runner.parser(__doc__, "gemm")
+    options.add_argument("--twins", action="store_true", help=twins.HELP)
+    given = options.parse_args()
+    known: list[Gemm | HostCall] = [*GEMMS, *OTHER_GEMMS, *(() if given.twins else HOST_CALLS)]
+    timed = measure_twin if given.twins else measure
     workloads = runner.choose(known, known, given.only)
     report, worker = runner.Report(given), runner.Worker(given.timeout)
     columns = ("ours ms", "TFLOP/s", "host µs", "peer ms", "TFLOP/s", "host µs", "speed-up", "cycled")
     print(f"{'dtype-op-MxKxN':<26}" + "".join(f"{column:>9}" for column in columns) + "  route", flush=True)
     try:
         for workload in workloads:
-            function, words = (measure_host, describe_host) if isinstance(workload, HostCall) else (measure, describe)
+            function, words = (measure_host, describe_host) if isinstance(workload, HostCall) else (timed, describe)
             report.add(workload, worker.run(function, given.bundle, workload), words)
     finally:
         worker.close()
