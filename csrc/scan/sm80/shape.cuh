@@ -1,7 +1,7 @@
 // The sizes of a call.
 #pragma once
 #include "common/mma_tiles.cuh"
-#include "scan/sm90/spans.cuh"
+#include "scan/spans.cuh"
 
 struct Shape {
   const int* spans;

@@ -4,7 +4,7 @@
 // dy and the states come from DRAM once, and from L2 for the other readers.
 #pragma once
 #include "ptx/flags.cuh"
-#include "scan/sm90/spans.cuh"
+#include "scan/spans.cuh"
 
 constexpr int TILES = CHUNK / BLOCK;
 

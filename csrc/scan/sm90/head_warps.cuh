@@ -3,7 +3,7 @@
 // Heads are the innermost axis of dt and its gradient, and tokens that of the workspace. So a thread block takes
 // neighbouring heads, and transposes those two in shared memory.
 #pragma once
-#include "scan/sm90/spans.cuh"
+#include "scan/spans.cuh"
 
 constexpr int HEADS = THREADS / 32, RUNS = CHUNK / 32;
 using Runs = float[RUNS];  // a value for each of a lane's tokens

@@ -1,7 +1,7 @@
 // The arguments of sweep.cu and lookahead.cu, and their unit of work.
 #pragma once
 #include "common/ssd_block.cuh"
-#include "scan/sm90/spans.cuh"
+#include "scan/spans.cuh"
 
 constexpr int CHAINS = 2;
 

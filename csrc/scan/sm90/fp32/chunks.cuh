@@ -1,7 +1,7 @@
 // How the chunked float32 kernels find their tokens and states, as in scan/common_kernels.py.
 #pragma once
 #include "scan/sm90/fp32/products.cuh"
-#include "scan/sm90/spans.cuh"
+#include "scan/spans.cuh"
 
 constexpr int TILES = CHUNK / BLOCK;
 

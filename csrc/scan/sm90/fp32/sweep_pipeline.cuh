@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx/cp_async.cuh"
 #include "scan/sm90/fp32/pieces.cuh"
-#include "scan/sm90/spans.cuh"
+#include "scan/spans.cuh"
 
 constexpr int STATE_TILES = DSTATE / 64;
 
