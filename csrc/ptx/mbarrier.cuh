@@ -43,14 +43,6 @@ DEVICE void sync_block_but(int warp) {
 // For a kernel that uses neither TMA nor wgmma.
 DEVICE void sync_block_unfenced() { __syncthreads(); }
 
-// The same for COUNT of its threads, which may wait at different places in the code. `name` is from 1 to 15.
-template <int COUNT>
-DEVICE void sync_threads_unfenced(int name) { asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(COUNT) : "memory"); }
-
-// Counts towards such a barrier, and goes on at once.
-template <int COUNT>
-DEVICE void arrive_unfenced(int name) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(COUNT) : "memory"); }
-
 // Orders a warpgroup's accesses to a buffer that neither TMA nor wgmma touches. `name` is from 1 to 15, and differs
 // between warpgroups.
 DEVICE void sync_warpgroup_unfenced(int name) { asm volatile("bar.sync %0, 128;" ::"r"(name) : "memory"); }
@@ -73,6 +65,23 @@ DEVICE void mbarrier_arrive(u32 barrier) {
 DEVICE void mbarrier_arrive_warp_unfenced(u32 barrier) {
   __syncwarp();
   if (threadIdx.x % 32 == 0) mbarrier_arrive_unfenced(barrier);
+}
+
+// Arrives, and waits for the phase that the arrival counts towards. It is for a kernel that uses neither TMA nor wgmma.
+DEVICE void mbarrier_arrive_and_wait_unfenced(u32 barrier) {
+  u64 phase;
+  u32 complete;
+  asm volatile("mbarrier.arrive.shared::cta.b64 %0, [%1];" : "=l"(phase) : "r"(barrier) : "memory");
+  do {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.shared::cta.b64 p, [%1], %2;\nselp.b32 %0, 1, 0, p;\n}"
+                 : "=r"(complete) : "r"(barrier), "l"(phase) : "memory");
+#else
+    asm volatile("{\n.reg .pred p;\nmbarrier.test_wait.shared::cta.b64 p, [%1], %2;\nselp.b32 %0, 1, 0, p;\n}"
+                 : "=r"(complete) : "r"(barrier), "l"(phase) : "memory");
+#endif
+  } while (!complete);
+  __syncwarp();
 }
 
 // Arrives when this thread's earlier cp.async copies have completed. The barrier's count must include this arrival.

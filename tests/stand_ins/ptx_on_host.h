@@ -21,6 +21,7 @@ template <class T> static T __ldg(const T* from) { return *from; }
 template <class T> static T __ldcg(const T* from) { return *from; }
 template <class T> static T __ldcs(const T* from) { return *from; }
 static float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
+static float __fadd_rn(float a, float b) { return a + b; }
 static float __fdividef(float a, float b) { return a / b; }
 static float __uint_as_float(unsigned bits) { return bits_as<float>(bits); }
 static unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
@@ -57,11 +58,22 @@ static unsigned char* in_shared(Word address, unsigned size) {
 }
 
 static void bar_sync(unsigned name, unsigned count) { wait_at(name, count); }
-static void bar_arrive(unsigned name, unsigned count) { wait_at(name, count, ARRIVED); }
+
+// An mbarrier holds its count, and stands for a named barrier. A thread that asks for its phase waits there and then.
+static struct Sink {} _;
+static Word& count_of(Word barrier) { return *reinterpret_cast<Word*>(in_shared(barrier, 8)); }
+static void arrive(Word barrier, Stop stop) { wait_at(8 + barrier / 8 % 8, count_of(barrier), stop); }
+static void mbarrier_init_shared_cta_b64(Word barrier, Word count) { count_of(barrier) = count; }
+static void mbarrier_arrive_shared_cta_b64(Sink, Word barrier) { arrive(barrier, ARRIVED); }
+static void mbarrier_arrive_shared_cta_b64(unsigned long long&, Word barrier) { arrive(barrier, AT_BARRIER); }
+static void mbarrier_test_wait_shared_cta_b64(bool& complete, Word, unsigned long long) { complete = true; }
+static void selp_b32(Word& d, Word a, Word b, bool condition) { d = condition ? a : b; }
+
 static float flushed(float value) { return std::fabs(value) < 0x1p-126f ? 0.f * value : value; }
 static void ex2_approx_ftz_f32(float& d, float a) { d = flushed(std::exp2(a)); }
 static void lg2_approx_ftz_f32(float& d, float a) { d = std::log2(flushed(a)); }
 static void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1.f / a); }
+static void rsqrt_approx_ftz_f32(float& d, float a) { d = 1.f / std::sqrt(flushed(a)); }
 static void max_NaN_f32(float& d, float a, float b) { d = std::isunordered(a, b) ? NAN : std::fmax(a, b); }
 static void min_NaN_f32(float& d, float a, float b) { d = std::isunordered(a, b) ? NAN : std::fmin(a, b); }
 static void cvt_f32_f16(float& d, uint16_t a) { d = widen(a, false); }
@@ -90,6 +102,7 @@ static void ld_global_cs_v4_u32(Word& x, Word& y, Word& z, Word& w, const void* 
   x = words.x, y = words.y, z = words.z, w = words.w;
 }
 static void st_global_f32(float* to, float value) { *to = value; }
+static void st_global_v2_u32(void* to, Word x, Word y) { *static_cast<uint2*>(to) = {x, y}; }
 static void st_global_v4_u32(void* to, Word x, Word y, Word z, Word w) { *static_cast<uint4*>(to) = {x, y, z, w}; }
 static void st_shared_v4_u32(Word to, Word x, Word y, Word z, Word w) {
   st_global_v4_u32(in_shared(to, 16), x, y, z, w);

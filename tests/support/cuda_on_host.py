@@ -31,7 +31,7 @@ def _statement(arguments):
     lines = []
     for line in filter(str.strip, re.sub(r"\\n|[{}\[\]]", " ", text).split(";")):
         guard, opcode, rest = re.fullmatch(r"\s*(?:@(\S+)\s+)?(\S+)\s*(.*)", line).groups()
-        name = opcode.replace(".", "_")
+        name = re.sub(r"\.|::", "_", opcode)
         if opcode == ".reg" and rest.split()[0] in _TYPES:
             lines.append(f"{_TYPES[rest.split()[0]]} {rest.split(maxsplit=1)[1]};")
         elif name in _KNOWN:

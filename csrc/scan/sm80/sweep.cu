@@ -37,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) ssd_sweep_mma(
   const Problem p{{spans, batch, length, heads, groups, headdim, dstate}, OF(values), OF(keys), OF(queries), OF(gate),
                   out, dt, A, bias, D, dt_row, dt_token, dt_head, dt_min, dt_max,
                   initial, final, checkpoints, row_scales, slot_gap, first_final, flags};
+  init_events();
   // With one loop for all, the producers' invariants would take up the consumers' registers.
   if (__shfl_sync(~0u, threadIdx.x, 0) < CONSUMERS) for_each_item<consume>(p, programs, room);
   else for_each_item<produce>(p, programs, room);

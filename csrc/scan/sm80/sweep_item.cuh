@@ -73,18 +73,13 @@ static_assert(THREADS == 2 * CONSUMERS, "the route declares other warps");
 // and the consumers have finished the one before it.
 DEVICE void begin_visit() { sync_block_unfenced(); }
 
-// Within a visit, consumers or producers announce these, and the others await them.
-enum Event { QUERIES_READ = 1, KEYS_READ, MIXED_WRITTEN };
-DEVICE void announce(Event event) { arrive_unfenced<THREADS>(event); }
-DEVICE void await(Event event) { sync_threads_unfenced<THREADS>(event); }
-
 // Shared memory. Values and decays have two buffers, which visits take in turn, and so have the keys if they fit.
 // Queries are read only early in a visit, so one is enough. A block's output takes the place of its values.
 struct Buffers {
   static constexpr u32 SQUARES = 10;  // `mixed` has none above its diagonal
   static constexpr u32 MIXED_AT = (2 * CHAINS + (1 + KEY_BUFFERS) * STATE_TILES) * SMEM_TILE_BYTES;
   static constexpr u32 DECAYS_AT = MIXED_AT + CHAINS * SQUARES * 512;
-  static_assert(DECAYS_AT + 2 * CHAINS * sizeof(Decays) <= SHARED_BYTES, "the route declares too little shared memory");
+  static constexpr u32 EVENTS_AT = DECAYS_AT + 2 * CHAINS * sizeof(Decays);
 
   DEVICE static u32 values_at(int visit, int chain) { return ((visit & 1) * CHAINS + chain) * SMEM_TILE_BYTES; }
   DEVICE static u32 values(int visit, int chain) { return shared_address(shared) + values_at(visit, chain); }
@@ -100,3 +95,17 @@ struct Buffers {
     return reinterpret_cast<uint4*>(shared + MIXED_AT)[32 * square + lane_index()];
   }
 };
+
+// Within a visit, consumers or producers announce these, and the others await them. Each is an mbarrier: with
+// bar.arrive, racecheck once reported a read that the machine code does order after its write.
+enum Event { QUERIES_READ, KEYS_READ, MIXED_WRITTEN, EVENTS };
+static_assert(Buffers::EVENTS_AT + 8 * EVENTS <= SHARED_BYTES, "the route declares too little shared memory");
+
+DEVICE u32 barrier_of(int event) { return shared_address(shared) + Buffers::EVENTS_AT + 8 * event; }
+DEVICE void announce(Event event) { mbarrier_arrive_unfenced(barrier_of(event)); }
+DEVICE void await(Event event) { mbarrier_arrive_and_wait_unfenced(barrier_of(event)); }
+
+// The first `begin_visit` publishes them.
+DEVICE void init_events() {
+  if (threadIdx.x < EVENTS) mbarrier_init(barrier_of(threadIdx.x), THREADS);
+}

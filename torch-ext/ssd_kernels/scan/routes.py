@@ -222,7 +222,7 @@ def _mma(
 def _mma_sweep(dtype: str, dstate: int) -> Route:
     chains = key_buffers = 2 if dstate <= 128 else 1  # within the registers, and within 99 KB
     return _mma(
-        *("sweep", dtype, (3 * chains + (1 + key_buffers) * dstate // 64) * SMEM_TILE),
+        *("sweep", dtype, (3 * chains + (1 + key_buffers) * dstate // 64) * SMEM_TILE + 128),
         defines={"DSTATE": dstate, "CHAINS": chains, "KEY_BUFFERS": key_buffers, "REVERSE": common.REVERSE},
         suffix=f".n{dstate}",
         threads=256,
