@@ -19,6 +19,7 @@ _REGISTER = re.compile(r"\bR(\d+)")
 _MATRIX = re.compile(r"(UTC)?[A-Z]G?MMA\b")  # HMMA, Hopper's HGMMA, Blackwell's UTCHMMA, and those of other types
 _ATOMIC = re.compile(r"(ATOM[GS]?|RED(G|AS)?|SUATOM|SURED|UBLKRED)\b")
 _FLOAT = re.compile(r"\.B?F(16|32|64)")
+_TMA_LOAD = re.compile(r"\b(UTMALDG|UBLKCP)\b")
 _PREDICATE_FIRST = ("SHFL", "LOP3", "ATOM")  # these may write a predicate, and then a register
 _TENSOR_REDUCTION = "UTMAREDG"  # its type is in a tensor map that no audit can see, so it is taken for a float
 
@@ -109,8 +110,11 @@ def _early_arrivals(listing: str) -> int:
     """Arrivals at an mbarrier that can overtake an ldmatrix, and so let TMA overwrite a tile that is being read.
 
     A load has ended after a proxy fence, or once it or a later one is used, since they end in order. The window is
-    often too narrow for a soak to hit. Like the check above, this follows the listing's order.
+    often too narrow for a soak to hit. Like the check above, this follows the listing's order. Ordinary stores
+    and cp.async share ldmatrix's proxy, so in a kernel without TMA loads the arrival does order them.
     """
+    if not _TMA_LOAD.search(listing):
+        return 0
     loading: list[set[int]] = []
     arrivals = 0
     for opcode, text in _STATEMENT.findall(listing):

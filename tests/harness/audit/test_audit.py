@@ -253,4 +253,6 @@ def test_a_write_to_a_running_products_operand_is_found(between, overwrites):
 )
 def test_an_arrival_that_can_overtake_an_ldmatrix_is_found(between, early):
     loads, arrival = ["LDSM.16.M88.4 R16, [R8]", "LDSM.16.M88.4 R20, [R9]"], "@!P3 SYNCS.ARRIVE.TRANS64.A1T0 RZ, [UR4]"
-    assert sass.count("".join(f"  /*0010*/ {line} ;\n" for line in (*loads, between, arrival))).early_arrivals == early
+    listing = "".join(f"  /*0010*/ {line} ;\n" for line in (*loads, between, arrival))
+    assert sass.count(listing + "  /*0050*/ UTMALDG.5D [UR8], [UR4] ;\n").early_arrivals == early
+    assert sass.count(listing + "  /*0050*/ LDGSTS.E.BYPASS.128 [R1], desc[UR4][R2.64] ;\n").early_arrivals == 0
