@@ -63,21 +63,29 @@ def require_one_bundle(documents: Iterable[Json]) -> None:
 
 
 def unmet(documents: Sequence[Json], required: Iterable[str]) -> list[str]:
-    """Why these runs do not qualify each of the targets. It is empty if they do."""
+    """Why these runs do not qualify each of the targets, or of the GPUs such as sm_89. It is empty if they do."""
     if problem := bundle_problem(documents):
         return [problem]
-    names = {
-        spelling: target
-        for document in documents
-        for target, entry in document["targets"].items()
-        for spelling in spellings(target, entry["triton_target"])
-    }
-    verdicts = {standing.target: standing.verdict for standing in standings(documents)}
-    problems = []
-    for name in required:
-        if name not in names:
-            problems.append(f"the bundle has no target {name!r}, only {', '.join(sorted(verdicts))}")
-        elif (verdict := verdicts[names[name]]) != QUALIFIED:
-            why = "a run of it failed" if verdict == FAILED else f"it was only {verdict}"
-            problems.append(f"{names[name]} is not qualified: {why}")
-    return problems
+    return [problem for name in required if (problem := _shortfall(documents, name))]
+
+
+def _shortfall(documents: Sequence[Json], name: str) -> str | None:
+    """A GPU that loads another's code is judged by the runs on such a GPU alone."""
+    targets = documents[0]["targets"]
+    target = next((each for each, entry in targets.items() if name in spellings(each, entry["triton_target"])), None)
+    subject = target or name
+    if target is None:
+        documents = [document for document in documents if name in _names_of_gpu(document)]
+        if not documents:
+            return f"no run was on such a GPU, and the bundle has no target {name!r}, only {', '.join(sorted(targets))}"
+        target = documents[0]["target"]
+    verdict = next(standing.verdict for standing in standings(documents) if standing.target == target)
+    why = "a run of it failed" if verdict == FAILED else f"it was only {verdict}"
+    return None if verdict == QUALIFIED else f"{subject} is not qualified: {why}"
+
+
+def _names_of_gpu(document: Json) -> tuple[str, ...]:
+    device, entry = document["device"], document["targets"].get(document["target"])
+    if not (entry and device and device["backend"] == "cuda"):
+        return ()
+    return spellings(document["target"], entry["triton_target"], [device["architecture"]])

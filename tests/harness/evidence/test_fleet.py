@@ -71,6 +71,21 @@ def test_recorded_runs_open_the_gate_only_if_they_qualified(harness):
         assert harness("verify", run, "--require-qualified", target).status == status
 
 
+def test_a_gpu_that_loads_another_targets_code_needs_a_run_on_such_a_gpu():
+    hopper = verify.read_artifact(ROOT / "docs/evidence/full.json.xz")
+
+    def on(capability, **changes):
+        targets = {**hopper["targets"], "sm_80": {**hopper["targets"]["sm_80"], "status": "executed"}}
+        device = {**hopper["device"], "architecture": capability}
+        return {**hopper, "target": "sm_80", "targets": targets, "device": device, **changes}
+
+    assert fleet.unmet([hopper, on("8.9")], ["sm_89", "8.9", "sm_80", "9.0"]) == []
+    (missing,) = fleet.unmet([hopper, on("8.0")], ["sm_80", "sm_89"])
+    assert missing.startswith("no run was on such a GPU, and the bundle has no target 'sm_89'")
+    lesser = [on("8.0"), on("8.9", qualified=False)]
+    assert fleet.unmet(lesser, ["sm_80", "sm_89"]) == ["sm_89 is not qualified: it was only executed"]
+
+
 def test_no_pass_makes_up_for_a_failed_run_in_any_order(harness):
     runs = run_on(harness, H100), run_on(harness, MI300), run_on(harness, MI300, "--suite", "quick", fails=True)
     for documents in itertools.permutations(map(verify.read_artifact, runs)):
