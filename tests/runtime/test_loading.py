@@ -55,6 +55,22 @@ def test_each_gpu_loads_prebuilt_code_on_its_oldest_driver(k, variants, pose_as,
         assert launch[1:4] == (target, "prebuilt", routes[launch.route]["objects"][target]["sha256"])
 
 
+@pytest.mark.parametrize("gpu", ["H100", "Orin", "L40S", "B200", "Thor", "RTX 5090"])
+def test_only_hopper_takes_its_own_kernels_and_launches_them_as_dependents(k, driver, pose_as, gpu):
+    pose_as(GPUS[gpu][0], 13000)
+    a, keys = torch.ones(64, 64, dtype=torch.bfloat16), torch.ones(1, 2048, 1, 64, dtype=torch.bfloat16)
+    dependents = driver.variable("dependent_count")
+    dependents.value = 0
+    with k.record_launches() as launches:
+        train_a_scan(k)
+        k.gemm(a, a)
+        k.attention(keys[:, :1], keys, keys)
+    word, names = "hopper" if gpu == "H100" else "mma", [launch.route for launch in launches]
+    for start in (f"scan.pairs.{word}", f"gemm_{word}", f"attention.forward.{word}", "attention.combine.cuda"):
+        assert any(name.startswith(start) for name in names), (start, names)
+    assert bool(dependents.value) == (gpu == "H100")
+
+
 @pytest.mark.parametrize(
     ("gpu", "version", "said"),
     [

@@ -157,6 +157,24 @@ def test_every_target_can_multiply_every_dtype_with_and_without_prebuilt_code(rt
             assert route.matrix_units == (target.matrix_units and dtype != "fp32"), (target.name, route.name)
 
 
+def test_other_nvidia_gpus_have_a_route_for_each_request_that_hopper_serves(rt):
+    """The host code does without some steps: those that only Hopper has, and those of kernels that a GPU lacks."""
+    hoppers = {"scan.lookahead", "scan_backward.reverse_lookahead", "quantized_rmsnorm.rows"}
+    unserved = {"prebuilt": set(), "jit": set()}
+    devices = [*(device_for(rt, name) for name in rt.targets.NVIDIA_BUT_HOPPER), device_for(rt, "sm_80", "jit")]
+    select, hopper = rt.dispatch.Selector(list(rt.table.values())), device_for(rt, "sm_90a")
+    for slot in {slot for route in rt.table.values() for slot in route.slots}:
+        values = {}
+        for key, value in (pair for route in rt.table.values() if slot in route.slots for pair in route.admits.items()):
+            values.setdefault(key.removeprefix("max_"), set()).add(value)
+        for request in (dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())):
+            for device in devices if select.offers(hopper, slot, **request) else ():
+                if not select.offers(device, slot, **request):
+                    unserved[device.origin].add(slot)
+    assert unserved["prebuilt"] == {*hoppers, "gemm.transpose"}
+    assert unserved["jit"] == {*hoppers, "stream.step", "attention.combine", "attention_backward.totals"}
+
+
 def test_every_gemm_route_can_be_qualified_on_hopper(k):
     routes = [route for route in k.routes() if "gemm.product" in route["slots"]]
     assert routes and all("sm_90a" in (*route["targets"], *route["twin_on"]) for route in routes)
