@@ -102,6 +102,7 @@ def _cuda_forward(dtype: str) -> Route:
         source=CudaSource("conv/sm80/forward.cu", "ssd_conv_forward_cuda", defines, threads),
         args=_arguments(FORWARD, dtype, VECTOR),
         targets=NVIDIA,
+        max_local_bytes=8,  # on sm_120, the one target that spills to stay within the registers
     )
 
 
