@@ -29,7 +29,7 @@ def test_every_hopper_kernel_includes_the_helpers():
 
 @pytest.mark.parametrize("path", [path for path in USERS if path != HELPERS], ids=lambda path: path.name)
 def test_a_kernel_with_tma_or_wgmma_has_no_barrier_of_its_own(path):
-    assert not BARE_BARRIER.findall(path.read_text())
+    assert not BARE_BARRIER.findall(re.sub(r"//.*", "", path.read_text()))
 
 
 @pytest.mark.parametrize("helper", ["sync_block", "sync_warp", "mbarrier_arrive_after_wgmma"])

@@ -32,4 +32,4 @@ def test_the_forward_pass_is_within_the_bounds_of_float64(k, dtype):
 def test_the_stand_in_shows_a_turn_that_is_not_loaded(k):
     fault = "request(turn + 8);"
     result = outcome(k, ["conv.forward.cuda.bf16"], "conv.boundaries", fault, base=sizes("bf16"), variants=[{}])
-    assert result.status == "fail"
+    assert result.status == "fail", result.message

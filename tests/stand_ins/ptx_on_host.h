@@ -37,6 +37,8 @@ template <class T> static T __shfl_up_sync(unsigned, T value, unsigned by) {
 static bool __any_sync(unsigned, bool vote) { return std::memchr(meet(vote), true, 32); }
 static bool __all_sync(unsigned, bool vote) { return !std::memchr(meet(vote), false, 32); }
 
+static struct Sink {} _;  // the operand that discards a result
+
 namespace ptx {
 using Word = unsigned;
 
@@ -60,7 +62,6 @@ static unsigned char* in_shared(Word address, unsigned size) {
 static void bar_sync(unsigned name, unsigned count) { wait_at(name, count); }
 
 // An mbarrier holds its count, and stands for a named barrier. A thread that asks for its phase waits there and then.
-static struct Sink {} _;
 static Word& count_of(Word barrier) { return *reinterpret_cast<Word*>(in_shared(barrier, 8)); }
 static void arrive(Word barrier, Stop stop) { wait_at(8 + barrier / 8 % 8, count_of(barrier), stop); }
 static void mbarrier_init_shared_cta_b64(Word barrier, Word count) { count_of(barrier) = count; }
