@@ -30,11 +30,11 @@ _GEMM_RELEASES = """mainloop.add(pipe.stage(), warp);
       if (Mainloop::IN_FLIGHT && stages > 0) release_stage(previous);"""
 
 # fmt: off
+# Its race is too narrow for a soak to hit, so the audit must find it.
 UNFENCED_LDMATRIX = CudaFault("a dropped fence between ldmatrix and TMA", PROJECTIONS, "scan/sm90/projections.cu",
                               "stage.release<true>();", "stage.release<false>();",
                               BACKWARD_SOAK, RACE)
 CUDA_FAULTS = (
-    UNFENCED_LDMATRIX,
     CudaFault("a dropped fence between stmatrix and TMA", GEMM, "gemm/sm90/mainloop_wgmma.cuh",
               "sync_warp();", "__syncwarp();",
               f"{GEMM}:gemm.soak:bf16:plain", RACE),

@@ -1,5 +1,8 @@
 """The convolution's CUDA kernel where there is no GPU: its source, compiled for the CPU, is held to float64."""
 
+import sys
+from unittest import mock
+
 import pytest
 
 from tests.support.routes_on_host import MARKS, assert_passes, outcome
@@ -23,13 +26,20 @@ def sizes(dtype):
     return {"dtype": dtype, "dim": 268, "batch": 2, "length": 37, "initial": True, "final": True}
 
 
+def in_three_turns(k):
+    """A small call's segments would have one."""
+    return mock.patch.object(sys.modules[f"{k.__name__}.conv.passes"], "_VECTOR_SEGMENTS", (24, 24))
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_the_forward_pass_is_within_the_bounds_of_float64(k, dtype):
-    assert_passes(k, [f"conv.forward.cuda.{dtype}"], "conv.boundaries", base=sizes(dtype), variants=VARIANTS)
+    with in_three_turns(k):
+        assert_passes(k, [f"conv.forward.cuda.{dtype}"], "conv.boundaries", base=sizes(dtype), variants=VARIANTS)
 
 
 @pytest.mark.slow
 def test_the_stand_in_shows_a_turn_that_is_not_loaded(k):
     fault = "request(turn + 8);"
-    result = outcome(k, ["conv.forward.cuda.bf16"], "conv.boundaries", fault, base=sizes("bf16"), variants=[{}])
+    with in_three_turns(k):
+        result = outcome(k, ["conv.forward.cuda.bf16"], "conv.boundaries", fault, base=sizes("bf16"), variants=[{}])
     assert result.status == "fail", result.message

@@ -64,7 +64,7 @@ def result_of(fault, variant, folder):
     return result
 
 
-@each_fault
+@pytest.mark.parametrize("fault", [*CUDA_FAULTS, UNFENCED_LDMATRIX], ids=lambda fault: fault.name)
 def test_the_fault_can_be_planted_and_has_its_case(variants, fault):
     assert (ROOT / "csrc" / fault.file).read_text().count(fault.correct) == 1
     assert variants["cuda"].routes[fault.route]["language"] == "cuda"

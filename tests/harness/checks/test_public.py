@@ -67,13 +67,16 @@ def test_a_seed_decides_the_digest_and_no_route_is_forced(cpu):
 
 
 def test_every_target_has_cases_of_every_operation_and_none_belongs_to_a_twin(variants):
+    drawn = set(OPS) - {"quantized_rmsnorm"}  # it is held to the bits of two operations that are drawn
     for variant in variants.values():
         for target in variant.targets:
             cases = planned(variant, target)
             for suffix in ("public", "public_large"):
                 found = {(case.check, case.params["base"]["dtype"]) for case in cases if case.check.endswith(suffix)}
-                assert found == {(f"{op}.{suffix}", dtype) for op in OPS for dtype in ("bf16", "fp16", "fp32")}, target
-            assert {case.check for case in cases} >= {f"{op}.public_compiled" for op in OPS}
+                assert found == {(f"{op}.{suffix}", dtype) for op in drawn for dtype in ("bf16", "fp16", "fp32")}, (
+                    target
+                )
+            assert {case.check for case in cases} >= {f"{op}.public_compiled" for op in drawn}
             assert all(target in variant.routes[case.route]["targets"] for case in cases)
 
 
