@@ -1,6 +1,5 @@
 """Which scan cases each suite runs, from a route's `slots`, `admits` and `tile` alone."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,74 +9,29 @@ from ..binding import Binder, once, repeated
 from ..cases import K_CASES, TAIL_CASES, Cases, Check, Params, Planner, Scope
 from ..formats import FLOATS
 from ..public.plan import Host, public_checks
-from ..soak import Workloads
-from . import checks
+from . import checks, schedules
+from .calls import (
+    ALL_OFF,
+    LOOKAHEAD,
+    base_call,
+    edge_of,
+    fitted_sizes,
+    markers,
+    model_sizes,
+    needed_marker,
+    packed_if_needed,
+    packing,
+    swept,
+)
 from .random_calls import RandomScan
 from .random_layer import RandomLayer
 from .spec import ANY_DTYPE, BLOCK, PER_TOKEN
 from .subject import Scan
 
-_MARKERS = {"scan.spans_from_offsets": "cu_seqlens", "scan.spans_from_labels": "seq_idx"}
-_LOOKAHEAD = {"scan.lookahead", "scan_backward.reverse_lookahead"}  # launched only for a few long rows
-_ALL_OFF: Params = {"D": None, "z": False, "bias": False, "softplus": False, "initial": None, "final": False}
-
-
-def _marker(scope: Scope) -> str | None:
-    """The argument without which this route is not launched, if there is one."""
-    return _MARKERS.get(min(scope.slots)) if scope.slots <= set(_MARKERS) else None
-
-
-def _edge(scope: Scope) -> int:
-    """The longest stretch of tokens that any kernel of the call takes as one piece."""
-    return max(scope.route["tile"].get("tokens", 0), 256 if scope.backward and scope.roomy else BLOCK)
-
-
-def _sizes(scope: Scope, headdim: int, dstate: int) -> Params:
-    return {"headdim": scope.fit("headdim", headdim), "dstate": scope.fit("dstate", dstate)}
-
-
-def _model_sizes(scope: Scope) -> Params:
-    return _sizes(scope, 64, scope.route["admits"].get("max_dstate", 128))
-
-
-def _base(scope: Scope, **changes: Any) -> Params:
-    """Ragged everywhere, but in whole vectors, so that kernels get the harness's own memory and not a copy."""
-    base = {"dtype": scope.precision, "length": _edge(scope) + 70, **_sizes(scope, 72, scope.fit("dstate", 256) - 8)}
-    if scope.suite == "sanitizer":
-        base.update(batch=1, heads=2, groups=1)
-    elif not scope.roomy:
-        base.update(batch=1, heads=1, groups=1, length=_edge(scope) + 6, **_sizes(scope, 8, 24))
-    return {**base, **changes}
-
-
-def _packing(marker: str, lengths: Sequence[int], rows: int = 2) -> Params:
-    if marker == "cu_seqlens":
-        offsets = [0, *itertools.accumulate(lengths)]
-        states = {"varlen": True, "initial": "sequence", "dtypes": {"varlen_states": "fp32"}}
-        return {"batch": 1, "length": sum(lengths), "offsets": offsets, **states}
-    labels = [[[*pair] for pair in enumerate(order)] for order in (lengths, lengths[::-1])][:rows]
-    return {"batch": rows, "length": sum(lengths), "labels": labels}
-
-
-def _packed_if_needed(scope: Scope, lengths: Sequence[int]) -> Params:
-    marker = _marker(scope)
-    return _packing(marker, lengths) if marker else {}
-
-
-def _markers(scope: Scope) -> list[str]:
-    marker = _marker(scope)
-    return [marker] if marker else ["cu_seqlens", "seq_idx"]
-
-
-def _sweep(scope: Scope, variants: Sequence[Params], label: str = "", **changes: Any) -> Cases:
-    """The quick suite takes every third variant. A route that only packed calls launch takes none."""
-    if not _marker(scope):
-        yield label, {"base": _base(scope, **changes), "variants": variants[:: 3 if scope.suite == "quick" else 1]}
-
 
 def _lengths(scope: Scope) -> Cases:
     """Lengths from 0, round the edge of every block and chunk, are within the bounds of float64."""
-    options, edge, marker = scope.options, _edge(scope), _marker(scope)
+    options, edge, marker = scope.options, edge_of(scope), needed_marker(scope)
     given = sorted({*(options.k_cases or ()), *(options.tail_cases or ())})
     if given:
         # A call of length 0 alone would not launch every backward route.
@@ -93,10 +47,10 @@ def _lengths(scope: Scope) -> Cases:
     for label, lengths in groups.items():
         if scope.suite == "quick" and not given:
             lengths = lengths[::3]
-        variants = [_packing(marker, [3, *lengths], rows=1)] if marker else [{"length": length} for length in lengths]
-        yield label, {"base": _base(scope), "variants": variants}
+        variants = [packing(marker, [3, *lengths], rows=1)] if marker else [{"length": length} for length in lengths]
+        yield label, {"base": base_call(scope), "variants": variants}
     if scope.full and not given:
-        yield from _sweep(scope, [{"length": 4099, "decay": "slow"}], "long", batch=1)
+        yield from swept(scope, [{"length": 4099, "decay": "slow"}], "long", batch=1)
 
 
 def _races(scope: Scope) -> Cases:
@@ -106,13 +60,13 @@ def _races(scope: Scope) -> Cases:
     """
     tile, lengths = scope.route["tile"], [5 * BLOCK + 1, 0, 7]
     if scope.route["language"] == "cuda":
-        variants = [{"length": lengths[0]}, _packing("cu_seqlens", lengths), {"heads": 140, "length": 70, "headdim": 8}]
-        yield "", {"base": _base(scope), "variants": variants[: 3 if tile.get("tokens") == BLOCK else 2]}
+        variants = [{"length": lengths[0]}, packing("cu_seqlens", lengths), {"heads": 140, "length": 70, "headdim": 8}]
+        yield "", {"base": base_call(scope), "variants": variants[: 3 if tile.get("tokens") == BLOCK else 2]}
     else:
-        sizes = _sizes(scope, 8, tile.get("states", 8) + 8)
+        sizes = fitted_sizes(scope, 8, tile.get("states", 8) + 8)
         heads = 1 if tile.get("tokens") == BLOCK else 4
-        variant = _packed_if_needed(scope, lengths) or {"length": 4 * BLOCK + 6}
-        yield "", {"base": _base(scope, heads=heads, **sizes), "variants": [variant]}
+        variant = packed_if_needed(scope, lengths) or {"length": 4 * BLOCK + 6}
+        yield "", {"base": base_call(scope, heads=heads, **sizes), "variants": [variant]}
 
 
 def _tiles(scope: Scope) -> Cases:
@@ -122,8 +76,8 @@ def _tiles(scope: Scope) -> Cases:
     """
     tile = scope.route["tile"]
     if "scan.forward" in scope.route["slots"]:
-        sizes = _sizes(scope, 72 if scope.backward else tile.get("channels", 64) + 8, tile.get("states", 64) + 8)
-        yield "", {"base": _base(scope, length=BLOCK + 6, heads=2, **sizes), "variants": [{}]}
+        sizes = fitted_sizes(scope, 72 if scope.backward else tile.get("channels", 64) + 8, tile.get("states", 64) + 8)
+        yield "", {"base": base_call(scope, length=BLOCK + 6, heads=2, **sizes), "variants": [{}]}
 
 
 def _shapes(scope: Scope) -> Cases:
@@ -132,21 +86,21 @@ def _shapes(scope: Scope) -> Cases:
     channels, states = tile.get("channels", 64), tile.get("states", 64)
     pairs = [(channels + 1, states + 1), (1, 1), (7, 9), (128, 256), (channels - 1, states - 1), (channels, states)]
     pairs += [(2 * channels + 8, 17), (33, 255), (200, 129)]
-    variants = [_sizes(scope, *pair) for pair in pairs]
+    variants = [fitted_sizes(scope, *pair) for pair in pairs]
     variants += [{"heads": heads, "groups": groups} for heads, groups in ((1, 1), (3, 3), (15, 3), (17, 1))]
-    tiny = {"length": 8, "heads": 2, "groups": 1, "chunk_size": 4, **_sizes(scope, 4, 4)}
-    odd = {"length": 9, "heads": 3, "groups": 1, "D": "channel", **_sizes(scope, 5, 3)}
-    yield from _sweep(scope, [tiny, *variants, odd] if scope.roomy else [tiny, {**odd, "heads": 1}])
+    tiny = {"length": 8, "heads": 2, "groups": 1, "chunk_size": 4, **fitted_sizes(scope, 4, 4)}
+    odd = {"length": 9, "heads": 3, "groups": 1, "D": "channel", **fitted_sizes(scope, 5, 3)}
+    yield from swept(scope, [tiny, *variants, odd] if scope.roomy else [tiny, {**odd, "heads": 1}])
 
 
 def _options(scope: Scope) -> Cases:
     """Each optional argument alone, none of them, and all together are within the bounds of float64."""
     alone: list[Params] = [{"z": True}, {}, {"D": "head"}, {"D": "channel"}, {"bias": True}, {"softplus": True}]
     alone += [{"initial": "row"}, {"final": True}, {"limit": [0.004, 0.05]}]
-    variants = [{"D": "channel", "limit": [0.004, 0.05]}, *({**_ALL_OFF, **option} for option in alone)]
+    variants = [{"D": "channel", "limit": [0.004, 0.05]}, *({**ALL_OFF, **option} for option in alone)]
     if scope.backward:
         variants += [{"flows": ["final_states"], "decay": "slow"}, {"flows": ["out"], "z": False}]
-    yield from _sweep(scope, variants if scope.roomy else [variants[0], {**_ALL_OFF, "length": 9}])
+    yield from swept(scope, variants if scope.roomy else [variants[0], {**ALL_OFF, "length": 9}])
 
 
 def _dtypes(scope: Scope) -> Cases:
@@ -156,7 +110,7 @@ def _dtypes(scope: Scope) -> Cases:
     ]
     if "dtype" not in scope.route["admits"]:
         variants += [{"dtypes": {}, "dtype": dtype} for dtype in FLOATS[1:]]
-    yield from _sweep(scope, variants, **_packing("cu_seqlens", [70, 33]), D="channel")
+    yield from swept(scope, variants, **packing("cu_seqlens", [70, 33]), D="channel")
 
 
 def _steep(scope: Scope) -> Cases:
@@ -168,26 +122,26 @@ def _steep(scope: Scope) -> Cases:
         {"decay": "total"},
     ]
     for variant in variants[: None if scope.full else 1]:
-        yield from _sweep(scope, [variant], str(variant["decay"]), dtypes={"dt": "fp32"})
+        yield from swept(scope, [variant], str(variant["decay"]), dtypes={"dt": "fp32"})
 
 
 def _packed(scope: Scope) -> Cases:
     """Packed and empty sequences, on and off the edges of blocks, are within the bounds of float64."""
-    edge = _edge(scope)
+    edge = edge_of(scope)
     layouts = [[1, edge - 1, 0, edge, edge + 1, 7, 0], [64, 128, 64], [0, 0, 5], [500, 700, 900]]
     if not scope.full:
         layouts = layouts[:1] if scope.suite != "interpreter" else [[3, 0, 66]]
-    for marker in _markers(scope):
-        variants = [_packing(marker, lengths, 2 if scope.roomy else 1) for lengths in layouts]
+    for marker in markers(scope):
+        variants = [packing(marker, lengths, 2 if scope.roomy else 1) for lengths in layouts]
         if scope.full:
-            many = _packing(marker, [at * 7 % 5 for at in range(2100 if _marker(scope) else 300)])
-            variants.append({**many, "heads": 2, "groups": 1, "index": "int64", **_sizes(scope, 8, 8)})
+            many = packing(marker, [at * 7 % 5 for at in range(2100 if needed_marker(scope) else 300)])
+            variants.append({**many, "heads": 2, "groups": 1, "index": "int64", **fitted_sizes(scope, 8, 8)})
         if scope.full and marker == "cu_seqlens":
-            plain = {**_packing(marker, [30, 0, 70]), "dtypes": {}}
+            plain = {**packing(marker, [30, 0, 70]), "dtypes": {}}
             variants += [{**plain, "initial": "row"}, {**plain, "initial": None, "final": False}]
-            variants += [{**plain, "labels": [[[0, 50], [1, 50]]]}, _packing(marker, [0, 0])]
+            variants += [{**plain, "labels": [[[0, 50], [1, 50]]]}, packing(marker, [0, 0])]
             variants += [{**plain, "flows": ["varlen_states"]}] * scope.backward
-        yield marker, {"base": _base(scope), "variants": variants}
+        yield marker, {"base": base_call(scope), "variants": variants}
 
 
 def _bad_boundaries(scope: Scope) -> Cases:
@@ -198,32 +152,32 @@ def _bad_boundaries(scope: Scope) -> Cases:
         "cu_seqlens": [{"offsets": values, "varlen": True, "initial": "sequence"} for values in offsets],
         "seq_idx": [{"labels": [runs]} for runs in labels],
     }
-    for marker in _markers(scope):
-        variants = by_marker[marker][: None if scope.full or _marker(scope) else 1]
+    for marker in markers(scope):
+        variants = by_marker[marker][: None if scope.full or needed_marker(scope) else 1]
         for variant in variants:
             values = variant.get("offsets") or [label for label, _ in variant["labels"][0]]
             variant["index"] = "int64" if max(map(abs, values)) >= 2**31 else "int32"
-        yield marker, {"base": _base(scope, batch=1, length=100), "variants": variants}
+        yield marker, {"base": base_call(scope, batch=1, length=100), "variants": variants}
 
 
 def _groupings(scope: Scope) -> Iterator[tuple[str, Params]]:
     """Three sequences side by side, in each way that a call can hold them."""
-    edge = _edge(scope)
+    edge = edge_of(scope)
     lengths = [37, 2 * edge + 9, edge + 3] if scope.roomy else [5, 70, 3]
-    for marker in _markers(scope)[::-1][: 2 if scope.full else 1]:
+    for marker in markers(scope)[::-1][: 2 if scope.full else 1]:
         # A sequence alone has one last state, so only one of the two that it has here may carry a gradient.
         flows = ["out", "varlen_states" if marker == "cu_seqlens" else "final_states"]
-        yield marker, _base(scope, **_packing(marker, lengths, rows=1), flows=flows)
-    if not _marker(scope) and scope.full:
-        yield "batch", _base(scope, batch=3)
+        yield marker, base_call(scope, **packing(marker, lengths, rows=1), flows=flows)
+    if not needed_marker(scope) and scope.full:
+        yield "batch", base_call(scope, batch=3)
 
 
 def _independence(scope: Scope) -> Cases:
     for label, base in _groupings(scope):
         yield label, {"base": base}
-    if scope.full and not _marker(scope):
+    if scope.full and not needed_marker(scope):
         # More work than the GPU takes at once, so that a program goes on from one sequence to the next.
-        yield "waves", {"base": _base(scope, batch=3, heads=96, **_model_sizes(scope))}
+        yield "waves", {"base": base_call(scope, batch=3, heads=96, **model_sizes(scope))}
 
 
 def _non_finite(scope: Scope) -> Cases:
@@ -237,12 +191,12 @@ def _non_finite(scope: Scope) -> Cases:
 
 
 def _once(scope: Scope, base: Params | None = None, **params: Any) -> Cases:
-    if not _marker(scope):
-        yield "", {"base": _base(scope, **(base or {})), **params}
+    if not needed_marker(scope):
+        yield "", {"base": base_call(scope, **(base or {})), **params}
 
 
 def _selection(scope: Scope) -> Cases:
-    request = {"dtype": scope.precision, **_sizes(scope, 64, 256)}
+    request = {"dtype": scope.precision, **fitted_sizes(scope, 64, 256)}
     if scope.selectable(request)[:1] == [scope.route["name"]]:
         yield from _once(scope, request)
 
@@ -268,7 +222,7 @@ def _chunk_size(scope: Scope) -> Cases:
 
 def _strides(scope: Scope) -> Cases:
     layouts = ["projection", "sequence_major", "offset", "aligned", "padded", "transposed"]
-    base = _base(scope, **_packed_if_needed(scope, [30, 70]), D="channel")
+    base = base_call(scope, **packed_if_needed(scope, [30, 70]), D="channel")
     if not scope.roomy:
         base.update(batch=2, length=9)
     layouts, broadcast = (layouts, [0, 1, 2, 3]) if scope.full else (layouts[:3], [1])
@@ -276,104 +230,13 @@ def _strides(scope: Scope) -> Cases:
 
 
 def _poison(scope: Scope) -> Cases:
-    variants = [_packing(_markers(scope)[0], [5, 0, 70]), {}, _sizes(scope, 13, 21)]
-    yield "", {"base": _base(scope), "variants": variants[: 3 if scope.full else 1]}
+    variants = [packing(markers(scope)[0], [5, 0, 70]), {}, fitted_sizes(scope, 13, 21)]
+    yield "", {"base": base_call(scope), "variants": variants[: 3 if scope.full else 1]}
 
 
 def _repeat(scope: Scope) -> Params:
-    large = {"heads": 72, **_model_sizes(scope)} if scope.full and not _marker(scope) else {}
-    return _base(scope, **large, **_packed_if_needed(scope, [30, 70]))
-
-
-def _wraps(scope: Scope) -> bool:
-    """Whether this is a sweep that hands states on when its last round would leave SMs idle."""
-    is_sweep = bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
-    has_handoffs = any(_LOOKAHEAD & set(route["slots"]) for route in scope.table)
-    return is_sweep and has_handoffs and scope.route.get("family") == "sm90"
-
-
-def _recomputes(scope: Scope) -> bool:
-    """Whether this is a sweep that gives idle SMs later segments, and hands no state on."""
-    is_cut = any(argument["name"] in ("room", "segments") for argument in scope.route.get("args", ()))
-    return is_cut and bool(scope.slots & {"scan.forward", "scan_backward.reverse"})
-
-
-def _segmented(scope: Scope) -> list[Params]:
-    """From the most segments, of which some are empty, to a few, and then a few rounds of which the last is cut."""
-    sizes = ((1, 1, 260, 32), (1, 3, 1100, 72), (1, 21, 700, 64), (3, 97, 300, 8))[: None if scope.full else 1]
-    shared = {"groups": 1, "decay": "slow"}
-    return [{**shared, **dict(zip(("batch", "heads", "length", "headdim"), each, strict=True))} for each in sizes]
-
-
-def _wrapped(scope: Scope) -> Params:
-    """A little more than one round of pairs, and just enough blocks."""
-    dstate = scope.route["admits"]["max_dstate"]
-    return _base(scope, batch=5, heads=56, groups=8, length=8 * dstate + 6, headdim=64, dstate=dstate)
-
-
-def _few_chains(scope: Scope) -> list[Params]:
-    plain = {"batch": 1, "heads": 2, "groups": 1, "headdim": 64, "decay": "slow"}
-    return [
-        {**plain, "length": 3080, "heads": 3, "dstate": 72},
-        {**plain, "length": 4096, "dstate": 256, "dtypes": {"initial_states": "bf16"}},
-        {**plain, "length": 3199, "batch": 2, "groups": 2, "dstate": 13},
-        {**plain, "length": 3073, "heads": 1, "headdim": 192, "dstate": 136, **_ALL_OFF},
-    ][: None if scope.full else 1]
-
-
-def _handoffs(scope: Scope) -> Cases:
-    """Calls whose sequences are shared between thread blocks are within the bounds of float64."""
-    if scope.slots & _LOOKAHEAD:
-        yield "", {"base": _base(scope), "variants": _few_chains(scope)}
-    elif _recomputes(scope):
-        yield "", {"base": _base(scope), "variants": _segmented(scope)}
-    elif _wraps(scope) and (scope.precision, scope.fit("dstate", 256), scope.backward) == ("bf16", 64, False):
-        yield "", {"base": _wrapped(scope), "variants": [{"decay": "slow"}]}
-
-
-def _schedules(scope: Scope) -> Cases:
-    if scope.slots & _LOOKAHEAD:
-        yield "", {"base": _base(scope), "variants": [*_few_chains(scope), {**_few_chains(scope)[0], "heads": 21}]}
-    elif _recomputes(scope) and scope.route["language"] == "triton":  # which cuts no table of spans
-        yield "", {"base": _base(scope), "variants": _segmented(scope)[:2]}
-    elif _wraps(scope):
-        whole, rounds = (
-            {"length": 12 * scope.fit("dstate", 256)},
-            {"batch": 3, "heads": 97, "groups": 1, "headdim": 128},
-        )
-        yield "", {"base": {**_wrapped(scope), "decay": "slow"}, "variants": [{}, whole, rounds]}
-
-
-def _soak(scope: Scope) -> Workloads:
-    """A backward call launches every kernel of its dtype and dstate, so the sweeps' cases soak the others too.
-
-    7 rows of 64 heads make three rounds of a resident sweep, and a fourth that is cut into segments.
-    """
-    route, marker = scope.route, _marker(scope)
-    in_cuda, widest = route["language"] == "cuda", route["admits"].get("max_dstate", 128)
-    base = _base(scope, heads=64, groups=8, batch=7, length=390 if in_cuda else 134, headdim=64, dstate=widest)
-    bare = {"z": False, "dstate": scope.fit("dstate", widest // 2 + 8)}  # at 256, a tile of dstate stays empty
-    lengths, scaled = [700, 0, 65, 390, 7, 256, 900], ["heads", "groups"]
-    if not in_cuda and route["tile"].get("channels", 64) < 64:
-        base["batch"] = 4
-    packed = {**base, **bare, **_packing("cu_seqlens", lengths)}
-    if scope.slots & _LOOKAHEAD:
-        yield "", {**base, "batch": 1, "length": 3100, "heads": 16, "groups": 8, "dstate": 128, "z": False}, scaled
-        return
-    if _wraps(scope) and (not scope.backward or (scope.precision, widest) in (("bf16", 128), ("fp16", 64))):
-        yield "wrapped", {**_wrapped(scope), "z": False}, scaled
-    if marker:
-        yield "", {**base, **_packing(marker, lengths, rows=1), "dtype": "bf16", "z": False}, scaled
-    elif not scope.backward:
-        yield "", {**base, **(bare if in_cuda else {})}, scaled
-    elif "scan_backward.reverse" in scope.slots or scope.is_twin:
-        yield "gated", base, scaled
-        if in_cuda and "scan_backward.states" in scope.slots:
-            yield "packed", packed, scaled
-    elif "scan_backward.states" in scope.slots:
-        yield "packed", packed, scaled
-    elif "scan_backward.projections" in scope.slots and in_cuda and (scope.precision, widest) == ("bf16", 256):
-        yield "long", {**base, "batch": 2, "length": 4096, "dstate": 128, "z": False}, scaled
+    large = {"heads": 72, **model_sizes(scope)} if scope.full and not needed_marker(scope) else {}
+    return base_call(scope, **large, **packed_if_needed(scope, [30, 70]))
 
 
 def _large_state(scope: Scope) -> Cases:
@@ -386,23 +249,23 @@ def _large_state(scope: Scope) -> Cases:
     if scope.precision == "fp16" and scope.route in scaling and whole_pass:
         variants = [{"initial": None}, {"initial": "row"}]
         gated = "scan_backward.gate" in scope.slots
-        yield "", {"base": _base(scope, length=582, z=gated, bias=False, large=True), "variants": variants}
+        yield "", {"base": base_call(scope, length=582, z=gated, bias=False, large=True), "variants": variants}
 
 
 def _graph(scope: Scope) -> Cases:
-    for marker in _markers(scope)[: 1 if scope.suite == "quick" else 2]:
-        yield marker, {"base": _base(scope, **_packing(marker, [70, _edge(scope) + 9]))}
+    for marker in markers(scope)[: 1 if scope.suite == "quick" else 2]:
+        yield marker, {"base": base_call(scope, **packing(marker, [70, edge_of(scope) + 9]))}
 
 
 def _model(scope: Scope) -> Params:
-    sizes = {"batch": 8, "length": 576, "heads": 80, "groups": 1, **_model_sizes(scope)}
-    packing = _packed_if_needed(scope, [60 + at * 37 % 60 for at in range(24)])
-    return _base(scope, **{**sizes, **packing, "dtypes": {}})
+    sizes = {"batch": 8, "length": 576, "heads": 80, "groups": 1, **model_sizes(scope)}
+    packing = packed_if_needed(scope, [60 + at * 37 % 60 for at in range(24)])
+    return base_call(scope, **{**sizes, **packing, "dtypes": {}})
 
 
 def _far_strides(scope: Scope) -> Cases:
     # The last leaves whole tiles of dstate empty, and has few tokens, so that no address before the first is mapped.
-    variants = [{"batch": 3}, {"batch": 2}, {}, {"heads": 3, "groups": 3}, {"length": 3, **_sizes(scope, 8, 8)}]
+    variants = [{"batch": 3}, {"batch": 2}, {}, {"heads": 3, "groups": 3}, {"length": 3, **fitted_sizes(scope, 8, 8)}]
     axes = [0, 0, 1, 2, 1]
     chosen = slice(None) if scope.roomy else slice(2, 3)
     yield from _once(scope, {"length": 70}, variants=variants[chosen], axes=axes[chosen])
@@ -413,7 +276,7 @@ def _far_views(scan: Scan, axes: Sequence[int]) -> list[tuple[Sequence[str], int
 
 
 def _huge(scope: Scope) -> Cases:
-    base = {"batch": 1, "length": 320, "heads": 16, "groups": 1, "initial": None, **_sizes(scope, 64, 16)}
+    base = {"batch": 1, "length": 320, "heads": 16, "groups": 1, "initial": None, **fitted_sizes(scope, 64, 16)}
     base["z"] = "scan_backward.gate" in scope.slots
     if "dtype" not in scope.route["admits"]:
         base["dtype"] = "bf16"
@@ -445,9 +308,9 @@ _ANY_CALL = (
     _bind(common.huge, _huge, "full", exclusive=True, aliases={"batch": "rows"}),
 )
 _HANDOFFS = (
-    _bind.sweep(_handoffs, "full quick sanitizer interpreter"),
-    _bind(checks.schedules, _schedules, "full"),
-    _bind.soak(_soak),
+    _bind.sweep(schedules.handoffs, "full quick sanitizer interpreter"),
+    _bind(checks.schedules, schedules.schedules, "full"),
+    _bind.soak(schedules.soak),
 )
 # An interpreted backward takes seconds, so the interpreter suite leaves out the checks that make many calls.
 _MANY_CALLS = ("bad_boundaries", "non_finite", "chunk_size", "strides")
@@ -455,7 +318,7 @@ _MANY_CALLS = ("bad_boundaries", "non_finite", "chunk_size", "strides")
 
 def _but_for_lookahead(*rows: Check) -> Iterator[Check]:
     def planner(cases: Planner) -> Planner:
-        return lambda scope: iter(()) if scope.slots & _LOOKAHEAD else cases(scope)
+        return lambda scope: iter(()) if scope.slots & LOOKAHEAD else cases(scope)
 
     return (replace(row, cases=planner(row.cases)) for row in rows)
 
