@@ -259,8 +259,8 @@ def _graph(scope: Scope) -> Cases:
 
 def _model(scope: Scope) -> Params:
     sizes = {"batch": 8, "length": 576, "heads": 80, "groups": 1, **model_sizes(scope)}
-    packing = packed_if_needed(scope, [60 + at * 37 % 60 for at in range(24)])
-    return base_call(scope, **{**sizes, **packing, "dtypes": {}})
+    packed = packed_if_needed(scope, [60 + at * 37 % 60 for at in range(24)])
+    return base_call(scope, **{**sizes, **packed, "dtypes": {}})
 
 
 def _far_strides(scope: Scope) -> Cases:
